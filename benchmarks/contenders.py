@@ -1,0 +1,119 @@
+"""tbe-inductor and its peers behind one interface. Each allocates its own tables, as its users would."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import tbe_inductor as tbe
+
+from .workloads import Workload
+
+LR = 0.01
+
+
+@dataclasses.dataclass(frozen=True)
+class Scenario:
+    dtype: torch.dtype = torch.float32
+    pooled: bool = True
+    adam: bool = False  # otherwise our rowwise Adagrad meets the peers' SGD, which is their fastest step
+
+
+SCENARIOS = {
+    "float32": Scenario(),
+    "adam": Scenario(adam=True),
+    "float16": Scenario(dtype=torch.float16),
+    "unpooled": Scenario(pooled=False),
+}
+
+
+@dataclasses.dataclass
+class Contender:
+    name: str
+    ours: bool
+    rule: str  # "sgd", "rowwise_adagrad" or "adam"
+    weights: Sequence[Tensor]
+    forward: Callable[..., Tensor]
+    optimizer: torch.optim.Optimizer | None = None
+    arguments: Callable[[Tensor, Tensor], Sequence[Any]] = lambda *batch: batch  # not timed
+
+    def lookup(self, arguments: Sequence[Any]) -> Tensor:
+        with torch.no_grad():
+            return self.forward(*arguments)
+
+    def step(self, arguments: Sequence[Any], grad: Tensor) -> None:
+        self.forward(*arguments).backward(grad)
+        if self.optimizer:
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+
+
+def ours(workload: Workload, scenario: Scenario, device: torch.device) -> list[Contender]:
+    tables = [
+        tbe.Table(rows, dim, dtype=scenario.dtype) for rows, dim in zip(workload.rows, workload.dims, strict=True)
+    ]
+    module = (tbe.EmbeddingBags if scenario.pooled else tbe.Embeddings)(
+        tables, output_dtype=scenario.dtype, device=device
+    )
+    optimizer = (tbe.optim.Adam if scenario.adam else tbe.optim.RowwiseAdagrad)(module, lr=LR)
+    torch.compiler.reset()
+    forms = {"eager": module, "compiled": torch.compile(module, fullgraph=True, dynamic=True)}
+    rule = "adam" if scenario.adam else "rowwise_adagrad"
+    return [
+        Contender(f"tbe {name}", True, rule, module.table_weights(), form, optimizer) for name, form in forms.items()
+    ]
+
+
+def loop(workload: Workload, scenario: Scenario, device: torch.device) -> Contender:
+    layer = (lambda *a, **k: nn.EmbeddingBag(*a, mode="sum", **k)) if scenario.pooled else nn.Embedding
+    layers = [
+        layer(rows, dim, sparse=True, _weight=torch.empty(rows, dim, dtype=scenario.dtype, device=device))
+        for rows, dim in zip(workload.rows, workload.dims, strict=True)
+    ]
+
+    def by_table(indices: Tensor, offsets: Tensor) -> list[tuple[Tensor, ...]]:
+        starts = offsets[:: workload.batch_size].tolist()
+        ids = indices.tensor_split(starts[1:-1])
+        bags = offsets[:-1].view(len(layers), -1)
+        return [(ids[t], bags[t] - starts[t]) if scenario.pooled else (ids[t],) for t in range(len(layers))]
+
+    def forward(*inputs: tuple[Tensor, ...]) -> Tensor:
+        return torch.cat([layer(*x) for layer, x in zip(layers, inputs, strict=True)], dim=int(scenario.pooled))
+
+    weights = [layer.weight for layer in layers]
+    optimizer = (torch.optim.SparseAdam if scenario.adam else torch.optim.SGD)(weights, lr=LR)
+    return Contender("nn loop", False, "adam" if scenario.adam else "sgd", weights, forward, optimizer, by_table)
+
+
+def fbgemm(workload: Workload, scenario: Scenario, device: torch.device) -> Contender | str:
+    """FBGEMM with its default bounds check, or the reason why it cannot take part."""
+    try:
+        from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
+    except (ImportError, OSError) as error:
+        return f"it cannot be imported ({error}); pip install '.[fbgemm]'"
+    on_cpu = device.type == "cpu"
+    if any(dim % 4 for dim in workload.dims):
+        return "it needs widths that are multiples of 4"
+    if scenario.adam and on_cpu:
+        return "it has no Adam on a CPU"
+    if not on_cpu and not hasattr(torch.ops.fbgemm, "split_embedding_codegen_forward_unweighted_cuda"):
+        return "the installed build is for CPUs"
+
+    where = (
+        (ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU)
+        if on_cpu
+        else (ops.EmbeddingLocation.DEVICE, ops.ComputeDevice.CUDA)
+    )
+    precision = ops.SparseType.from_dtype(scenario.dtype)
+    module = ops.SplitTableBatchedEmbeddingBagsCodegen(
+        [(rows, dim, *where) for rows, dim in zip(workload.rows, workload.dims, strict=True)],
+        optimizer=ops.OptimType.ADAM if scenario.adam else ops.OptimType.EXACT_SGD,
+        learning_rate=LR,
+        weights_precision=precision,
+        output_dtype=precision,
+        pooling_mode=ops.PoolingMode.SUM if scenario.pooled else ops.PoolingMode.NONE,
+        device=device,
+    )
+    return Contender("FBGEMM", False, "adam" if scenario.adam else "sgd", module.split_embedding_weights(), module)

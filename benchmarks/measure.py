@@ -1,0 +1,59 @@
+"""Clocks and gauges."""
+
+import contextlib
+import ctypes
+import platform
+import re
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+
+def seconds(work: Callable[[], object], device: torch.device) -> float:
+    synchronise = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+    synchronise()
+    start = time.perf_counter()
+    work()
+    synchronise()
+    return time.perf_counter() - start
+
+
+def peak_bytes(work: Callable[[], object], device: torch.device) -> int | None:
+    """How far memory rises during `work`; None where the system does not say."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return torch.cuda.max_memory_allocated() - before
+    try:
+        ctypes.CDLL(None).malloc_trim(0)  # or `work` could reuse freed pages unseen
+        Path("/proc/self/clear_refs").write_text("5")
+    except (AttributeError, OSError):
+        return None
+    before = _status("VmRSS")
+    kept = work()
+    peak = max(_status("VmHWM"), _status("VmRSS"))
+    del kept
+    return max(peak - before, 0)
+
+
+def streaming_bandwidth(device: torch.device) -> float:
+    """Bytes a second when reading 1 GiB in order."""
+    data = torch.ones(2**28, device=device)
+    return data.nbytes / statistics.median(seconds(data.sum, device) for _ in range(7))
+
+
+def hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    name = platform.processor() or platform.machine()
+    with contextlib.suppress(OSError, IndexError):
+        name = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+    return f"{name}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+
+
+def _status(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])

@@ -1,0 +1,90 @@
+"""Runs one workload: every contender is verified, then all are timed in turn on fresh batches."""
+
+import dataclasses
+import functools
+import statistics
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from . import contenders, measure
+from .contenders import Contender, Scenario
+from .verify import verify
+from .workloads import Workload
+
+_WARM_UP = 3
+
+
+@dataclasses.dataclass
+class Result:
+    contender: str
+    ours: bool
+    milliseconds: float
+    gigabytes_per_second: float  # of rows looked up
+    peak_megabytes: float | None  # beyond tables, state and inputs
+
+
+class Run:
+    def __init__(self, workload: Workload, scenario: Scenario, device: torch.device) -> None:
+        self.workload, self.scenario, self.device = workload, scenario, device
+        self.generator = torch.Generator().manual_seed(0)
+        most_ids = sum(workload.lengths) * workload.batch_size * (1 + workload.jagged)
+        shape = (workload.batch_size, sum(workload.dims)) if scenario.pooled else (most_ids, workload.dims[0])
+        self.grad = torch.randn(shape, generator=self.generator).to(device, scenario.dtype)
+        self.contenders = contenders.ours(workload, scenario, device)
+
+    def add_peers(self) -> list[str]:
+        """Returns the reasons why any is missing."""
+        peers = [make(self.workload, self.scenario, self.device) for make in (contenders.loop, contenders.fbgemm)]
+        for peer in peers:
+            if isinstance(peer, Contender):
+                for theirs, ours in zip(peer.weights, self.contenders[0].weights, strict=True):
+                    theirs.detach().copy_(ours.detach())
+                self.contenders.append(peer)
+        return [f"FBGEMM is left out: {peer}" for peer in peers if isinstance(peer, str)]
+
+    def verify(self) -> None:
+        for contender in self.contenders:
+            for state in contender.optimizer.state.values() if contender.ours and contender.optimizer else ():
+                for tensor in state.values():  # eager and compiled share an optimizer
+                    tensor.zero_()
+            verify(contender, self.scenario, *self._draw())
+
+    def time(self, task: str, rounds: int) -> list[Result]:
+        samples: dict[str, list[float]] = {contender.name: [] for contender in self.contenders}
+        for number in range(_WARM_UP + rounds):
+            # Each goes first in turn, and gets a batch of its own: a repeated one would find its rows in the cache.
+            first = number % len(self.contenders)
+            for contender in self.contenders[first:] + self.contenders[:first]:
+                samples[contender.name].append(measure.seconds(self._work(contender, task), self.device))
+
+        elements = sum(length * dim for length, dim in zip(self.workload.lengths, self.workload.dims, strict=True))
+        row_bytes = elements * self.workload.batch_size * self.scenario.dtype.itemsize
+        results = []
+        for contender in self.contenders:
+            seconds = statistics.median(samples[contender.name][_WARM_UP:])
+            peak = self.peak_megabytes(contender, task)
+            results.append(Result(contender.name, contender.ours, seconds * 1e3, row_bytes / seconds / 1e9, peak))
+        return results
+
+    def peak_megabytes(self, contender: Contender, task: str) -> float | None:
+        self._work(contender, task)()
+        peak = measure.peak_bytes(self._work(contender, task), self.device)
+        return None if peak is None else peak / 1e6
+
+    def _draw(self) -> tuple[Tensor, Tensor, Tensor]:
+        indices, offsets = (tensor.to(self.device) for tensor in self.workload.draw(self.generator))
+        return indices, offsets, self.grad if self.scenario.pooled else self.grad[: len(indices)]
+
+    def _work(self, contender: Contender, task: str) -> Callable[[], object]:
+        indices, offsets, grad = self._draw()
+        arguments = contender.arguments(indices, offsets)
+        if task == "lookup":
+            return functools.partial(contender.lookup, arguments)
+        return functools.partial(contender.step, arguments, grad)
+
+
+def speedup(results: list[Result]) -> float:
+    """The fastest peer's time over ours, eager or compiled."""
+    return min(r.milliseconds for r in results if not r.ours) / min(r.milliseconds for r in results if r.ours)

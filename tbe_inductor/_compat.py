@@ -1,0 +1,114 @@
+"""The only module that touches private torch APIs, so that a new torch release is one file's work."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+_OLDEST, _NEWEST = (2, 11), (2, 14)
+
+
+def check_torch_version(version: str) -> None:
+    release = tuple(int(part) for part in version.split(".")[:2])
+    supported = "tbe-inductor supports torch {}.{} to {}.{}".format(*_OLDEST, *_NEWEST)
+    if release < _OLDEST:
+        raise ImportError(f"{supported}, and this is torch {version}. Upgrade torch.")
+    if release > _NEWEST:
+        warnings.warn(f"{supported}, and has not been tested with torch {version}.", stacklevel=2)
+
+
+check_torch_version(torch.__version__)
+
+# ruff: noqa: E402
+from torch._decomp import get_decompositions
+from torch._dynamo import compiled_autograd
+from torch._inductor import config, cpp_builder, ir, lowering
+from torch._inductor.codecache import CppPythonBindingsCodeCache, PyCodeCache
+from torch._inductor.codegen.wrapper import pexpr
+from torch._inductor.exc import CppCompileError, InvalidCxxCompiler
+from torch._inductor.virtualized import V
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+from torch.autograd import forward_ad
+
+__all__ = [
+    "CppCompileError",
+    "DataDependentOutputException",
+    "DynamicOutputShapeException",
+    "InvalidCxxCompiler",
+    "V",
+    "get_decompositions",
+    "ir",
+    "lowering",
+    "pexpr",
+]
+
+below_autograd = torch._C._AutoDispatchBelowAutograd
+any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad  # type: ignore[attr-defined]
+find_cpp_compiler = cpp_builder.get_cpp_compiler
+load_cpp = CppPythonBindingsCodeCache.load_pybinding
+load_python = PyCodeCache.load
+
+
+def backward_task() -> int | None:
+    """Identifies the backward pass that this thread is working for, if any."""
+    task = torch._C._current_graph_task_id()
+    return None if task == -1 else task
+
+
+def at_end_of_backward(callback: Callable[[], None]) -> None:
+    """Runs `callback` when the current backward pass has succeeded. A pass that fails drops it."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def in_compiled_autograd() -> bool:
+    return compiled_autograd.in_compiled_autograd_region
+
+
+def is_exporting() -> bool:
+    """Dynamo 2.11 answers `torch.compiler.is_exporting()` with True under plain `torch.compile` too."""
+    return torch.compiler._is_exporting_flag
+
+
+def in_dual_level() -> bool:
+    """Whether forward-mode AD is on."""
+    return forward_ad._current_level >= 0
+
+
+def version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def submodules(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    """Ten times as fast as attribute access, which goes through `Module.__getattr__`."""
+    return module._parameters
+
+
+def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A check, in C++, that its arguments have the types, devices, sizes and strides that `tensors` have now."""
+    sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
+    return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+
+
+def add_to_cache_keys(name: str, value: str) -> None:
+    """Makes `value` part of the key of every graph that Inductor and AOTAutograd cache from now on.
+
+    `torch.compiler.config.cache_key_tag` would do, but it is one string and it is the user's.
+    """
+    config.unsafe_marked_cacheable_functions[name] = value
+
+
+def is_plain_call(*args: torch.Tensor | None) -> bool:
+    """Whether no subclass, mode, transform or profiler would see an op on `args`, so that dispatching it is idle."""
+    return (
+        set(map(type, args)) <= {torch.Tensor, torch.nn.Parameter, type(None)}
+        and not args[0].is_meta  # type: ignore[union-attr]
+        and not torch._C._len_torch_dispatch_stack()
+        and not torch._C._are_functorch_transforms_active()
+        and not torch._C._get_tracing_state()
+        and not torch.autograd._profiler_enabled()
+    )

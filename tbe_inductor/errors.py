@@ -1,0 +1,45 @@
+"""Every error that the package raises. Each derives from `Error` and from the built-in that fits."""
+
+
+class Error(Exception):
+    """Base class of all tbe-inductor errors."""
+
+
+class ConfigError(Error, ValueError):
+    """A table, module or optimizer was given an option that it cannot honour."""
+
+
+class ArgumentTypeError(Error, TypeError):
+    """An argument has the wrong type or dtype, or is not one that the callee takes."""
+
+
+class ShapeError(Error, ValueError):
+    """A tensor has the wrong shape, layout or device, or a size is beyond a limit."""
+
+
+class IdError(Error, IndexError):
+    """An id is outside its table."""
+
+
+class OffsetsError(Error, ValueError):
+    """Offsets do not start at 0, decrease, or do not end at the number of ids."""
+
+
+class RuleError(Error, TypeError):
+    """An optimizer's row update cannot be turned into a kernel."""
+
+
+class CheckpointError(Error, ValueError):
+    """A state dict does not fit what it is loaded into. Nothing was overwritten."""
+
+
+class UsageError(Error, RuntimeError):
+    """The training loop does something that would give a wrong result."""
+
+
+class SetupError(Error, RuntimeError):
+    """The machine lacks something that the kernels need."""
+
+
+class IdWarning(UserWarning):
+    """Ids outside their tables were read as zero rows, under `bounds_check="warn"`."""

@@ -1,0 +1,80 @@
+"""The IR node of a generated kernel."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+from torch.utils import _pytree as pytree
+
+from .._compat import V, ir, pexpr
+from ..errors import SetupError
+from ..meta import Batch
+from ..runtime.loader import require_cpp_toolchain
+from ..spec import Spec
+from ..templates import Variant, cpp_types, render
+
+
+class GeneratedKernel(ir.ExternKernel):
+    """Defines `variant`'s kernel, and calls `launcher(kernel, *arguments)`, which writes to the buffers `written`."""
+
+    def __init__(
+        self, variant: Variant, launcher: Callable[..., None], arguments: Sequence[Any], written: Sequence[Any]
+    ) -> None:
+        if V.graph.cpp_wrapper:
+            raise SetupError("The lookup runs under Inductor's Python wrapper only. Turn off cpp_wrapper.")
+        if variant.inputs.backend == "cpp":
+            require_cpp_toolchain()
+        self.variant, self.launcher = variant, launcher
+        self.arguments = pytree.tree_map_only(ir.IRNode, self._buffer, list(arguments))
+        leaves = pytree.tree_leaves(self.arguments)
+        tensors = [leaf for leaf in leaves if isinstance(leaf, ir.IRNode)]
+        sizes = [leaf for leaf in leaves if isinstance(leaf, sympy.Expr)]
+        super().__init__(None, ir.NoneLayout(device=tensors[0].get_device()), tensors, sizes)
+        self.name = V.graph.register_buffer(self)
+        V.graph.register_operation(self)
+        self.mutation_outputs = [
+            ir.MutationOutput(ir.NoneLayout(device=buffer.get_device()), self._buffer(buffer), self)
+            for buffer in written
+        ]
+
+    @classmethod
+    def _buffer(cls, tensor: Any) -> Any:
+        return cls.unwrap_storage_for_input(cls.realize_input(tensor))
+
+    def should_allocate(self) -> bool:
+        return False
+
+    def has_side_effects(self) -> bool:
+        return self.variant.op == "update"
+
+    def codegen(self, wrapper: Any) -> None:
+        wrapper.add_import_once("from tbe_inductor import runtime as tbe_runtime")
+        source, backend = render(self.variant), self.variant.inputs.backend
+        if backend == "cpp":
+            loader = f"async_compile.cpp_pybinding({cpp_types(self.variant)!r}, r'''{source}''')"
+        else:
+            loader = f"tbe_runtime.load_triton(r'''{source}''')"
+        kernel = f"tbe_runtime.Kernel({backend!r}, {_define(wrapper, self.variant.op, loader)})"
+        arguments = ", ".join(_expression(wrapper, argument) for argument in self.arguments)
+        wrapper.writeline(f"tbe_runtime.{self.launcher.__name__}({kernel}, {arguments})")
+
+
+def _define(wrapper: Any, kind: str, expression: str) -> str:
+    """Assigns `expression` at the top of the output code, once however often it is used."""
+    name = f"tbe_{kind}_{hashlib.sha256(expression.encode()).hexdigest()[:8]}"
+    if name not in wrapper.src_to_kernel:
+        wrapper.src_to_kernel[name] = name
+        wrapper.define_kernel(name, expression, gpu=False)
+    return name
+
+
+def _expression(wrapper: Any, value: Any) -> str:
+    if isinstance(value, ir.IRNode):
+        return value.codegen_reference()
+    if isinstance(value, Spec):
+        return _define(wrapper, "spec", f"tbe_runtime.Spec.parse({value.text!r})")
+    if isinstance(value, list | tuple):
+        items = ", ".join(_expression(wrapper, item) for item in value)
+        return f"tbe_runtime.Batch({items})" if isinstance(value, Batch) else f"[{items}]"
+    return pexpr(V.graph.sizevars.simplify(value)) if isinstance(value, sympy.Expr) else repr(value)

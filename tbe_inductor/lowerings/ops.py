@@ -1,0 +1,78 @@
+"""One lowering for each op that reads or writes a table."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import runtime
+from .._compat import V, lowering
+from ..meta import Batch
+from ..ops import library
+from ..runtime.launch import update_variant
+from ..runtime.loader import backend_for, inputs_of
+from ..spec import Spec
+from ..templates import Inputs, Kind, Variant
+from .node import GeneratedKernel
+
+
+def _lowers(op: Any) -> Callable[[Callable[..., Any]], None]:
+    """Registers a lowering that takes `(spec, batch, inputs, *rest)`."""
+
+    def register(function: Callable[..., Any]) -> None:
+        @lowering.register_lowering(op, type_promotion_kind=None)
+        def lower(*args: Any, **kwargs: Any) -> Any:
+            args += tuple(kwargs[a.name] for a in op._schema.arguments[len(args) :] if a.name in kwargs)
+            spec, batch = Spec.parse(args[4]), Batch(*args[:4])
+            inputs = inputs_of(backend_for(args[0].get_device()), batch, spec.output_dtype)
+            return function(spec, batch, inputs, *args[5:])
+
+    return register
+
+
+def _outputs() -> Any:
+    """Empty buffers for what the op being lowered returns, as its fake kernel described them."""
+
+    def empty(example: torch.Tensor) -> Any:
+        size = [s.node.expr if isinstance(s, torch.SymInt) else s for s in example.shape]
+        return lowering.empty_strided(size, None, dtype=example.dtype, device=example.device)
+
+    examples = V.graph.current_node.meta["val"]
+    return empty(examples) if isinstance(examples, torch.Tensor) else [empty(example) for example in examples]
+
+
+def _reading(op: str, spec: Spec, weights: list[Any], inputs: Inputs) -> Variant:
+    kinds = (Kind(table.dim, weight.get_dtype()) for table, weight in zip(spec.tables, weights, strict=True))
+    return Variant.of(op, [spec], kinds, inputs)
+
+
+@_lowers(library.lookup)
+def _(spec: Spec, batch: Batch, inputs: Inputs, weights: list[Any], *_: object) -> Any:
+    output = _outputs()
+    GeneratedKernel(_reading("lookup", spec, weights, inputs), runtime.lookup, (spec, batch, weights, output), [output])
+    return output
+
+
+@_lowers(library.weight_grad)
+def _(spec: Spec, batch: Batch, inputs: Inputs, weights: list[Any], grad: Any) -> Any:
+    output, variant = _outputs(), _reading("weight_grad", spec, weights, inputs._replace(weighted=False))
+    arguments = (spec, batch._replace(per_sample_weights=None), weights, grad, output)
+    GeneratedKernel(variant, runtime.weight_grad, arguments, [output])
+    return output
+
+
+@_lowers(library.update)
+def _(spec: Spec, batch: Batch, inputs: Inputs, grad: Any, kinds: str, handle: Any) -> None:
+    arguments = (spec, batch, grad, kinds, handle)
+    node = GeneratedKernel(update_variant(spec, kinds, inputs), runtime.submit, arguments, [handle])
+    # The kernel runs at the end of the backward pass, after this graph has returned.
+    V.graph.never_reuse_buffers.update(buffer.get_name() for buffer in node.inputs)
+
+
+@_lowers(library.table_grads)
+def _(spec: Spec, batch: Batch, inputs: Inputs, grad: Any, kinds: str) -> list[Any]:
+    outputs = _outputs()
+    GeneratedKernel(
+        update_variant(spec, kinds, inputs), runtime.table_grads, (spec, batch, grad, kinds, outputs), outputs
+    )
+    return outputs

@@ -1,0 +1,25 @@
+"""Shapes, dtypes and checks of every op. All of it is safe for symbolic and unbacked sizes, and adds no guard."""
+
+from .checks import (
+    Batch,
+    bags_per_feature,
+    check_batch,
+    check_dense,
+    check_sizes,
+    check_table,
+    check_tables,
+    info_B_num_bits,
+    output_shape,
+)
+
+__all__ = [
+    "Batch",
+    "bags_per_feature",
+    "check_batch",
+    "check_dense",
+    "check_sizes",
+    "check_table",
+    "check_tables",
+    "info_B_num_bits",
+    "output_shape",
+]

@@ -1,0 +1,137 @@
+"""The one place that validates what can be seen without reading a tensor's values.
+
+A size is refused only if it is *known* to be wrong. While tracing that adds no guard, and the launch repeats
+`check_sizes` on the real integers, so a compiled call raises the same error as an eager one.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true as known
+
+from ..errors import ArgumentTypeError, OffsetsError, ShapeError
+from ..spec import FLOAT_DTYPES, INDEX_DTYPES, MAX_IDS, Spec, TableSpec, dtype_name
+
+
+class Batch(NamedTuple):
+    """The input of one lookup."""
+
+    indices: Tensor
+    offsets: Tensor
+    per_sample_weights: Tensor | None
+    batch_sizes: Sequence[int] | None  # [T, ranks], flattened; None if every feature has B bags
+
+
+def info_B_num_bits(T: int) -> int:
+    """The low bits that hold b in the 32-bit word `t << bits | b`, which names bag b of feature t."""
+    return 32 - T.bit_length()
+
+
+def output_shape(spec: Spec, batch: Batch) -> tuple[int, ...]:
+    T = len(spec.features)
+    if not spec.pooled:
+        return batch.indices.shape[0], spec.dims[0]
+    if batch.batch_sizes is None:
+        return (batch.offsets.shape[0] - 1) // T, spec.columns[-1]
+    return (sum(bags * dim for bags, dim in zip(bags_per_feature(T, batch.batch_sizes), spec.dims, strict=True)),)
+
+
+def check_tables(spec: Spec, weights: Sequence[Tensor]) -> None:
+    if len(weights) != len(spec.tables):
+        raise ShapeError(f"The lookup has {len(spec.tables)} tables, but got {len(weights)} tensors.")
+    for table, weight in zip(spec.tables, weights, strict=True):
+        check_table(table, weight, weights[0].device)
+
+
+def check_table(table: TableSpec, weight: Tensor, device: torch.device) -> None:
+    name = f"Table {table.name!r}"
+    _check_tensor(name, weight, FLOAT_DTYPES, device)
+    _check_shape(name, weight, (table.rows, table.dim))
+    if (table.rows > 1 and known(weight.stride(0) != table.dim)) or (table.dim > 1 and known(weight.stride(1) != 1)):
+        raise ShapeError(f"{name} has strides {weight.stride()}, but must be contiguous. Call .contiguous() on it.")
+
+
+def check_batch(spec: Spec, batch: Batch, device: torch.device) -> None:
+    _check_vector("indices", batch.indices, INDEX_DTYPES, device)
+    _check_vector("offsets", batch.offsets, INDEX_DTYPES, device)
+    if batch.per_sample_weights is not None:
+        _check_vector("per_sample_weights", batch.per_sample_weights, (torch.float32,), device)
+    if not spec.pooled and (batch.per_sample_weights is not None or batch.batch_sizes is not None):
+        raise ArgumentTypeError("An unpooled lookup takes neither per_sample_weights nor batch_sizes.")
+    check_sizes(spec, batch)
+
+
+def check_dense(spec: Spec, batch: Batch, grad: Tensor) -> None:
+    """Checks the gradient of a lookup's output."""
+    _check_tensor("The output's gradient", grad, (spec.output_dtype,), batch.indices.device)
+    _check_shape("The output's gradient", grad, output_shape(spec, batch))
+
+
+def check_sizes(spec: Spec, batch: Batch) -> None:
+    T, N, bags = len(spec.features), batch.indices.shape[0], batch.offsets.shape[0] - 1
+    if known(N > MAX_IDS):
+        raise ShapeError(f"The batch has {N} ids, and the limit is {MAX_IDS}. Split the batch.")
+    if batch.per_sample_weights is not None and known(batch.per_sample_weights.shape[0] != N):
+        raise ShapeError(
+            f"There are {batch.per_sample_weights.shape[0]} per_sample_weights for {N} ids. Give one per id."
+        )
+    if batch.batch_sizes is None:
+        if known(bags < 0) or known(bags % T != 0):
+            raise OffsetsError(
+                f"offsets has {bags + 1} entries, but needs T * B + 1 for T = {T} features of B bags each: "
+                "the start of every bag, feature by feature, and last the number of ids."
+            )
+        _check_bags_fit(T, bags // T)
+        return
+    if not batch.batch_sizes or len(batch.batch_sizes) % T:
+        raise ShapeError(f"batch_sizes has {len(batch.batch_sizes)} sizes, but needs one per rank for {T} features.")
+    for position, size in enumerate(batch.batch_sizes):
+        if known(size < 0):
+            feature, rank = divmod(position, len(batch.batch_sizes) // T)
+            raise ShapeError(
+                f"batch_sizes[{feature}][{rank}] is {size} for {spec.label(feature)}, but must be 0 or more."
+            )
+    for size in bags_per_feature(T, batch.batch_sizes):
+        _check_bags_fit(T, size)
+    if known(sum(batch.batch_sizes) != bags):
+        raise OffsetsError(
+            f"batch_sizes adds up to {sum(batch.batch_sizes)} bags, so offsets needs one entry more than that, "
+            f"but it has {bags + 1}."
+        )
+
+
+def bags_per_feature(T: int, batch_sizes: Sequence[int]) -> list[int]:
+    ranks = len(batch_sizes) // T
+    return [sum(batch_sizes[t * ranks : (t + 1) * ranks]) for t in range(T)]
+
+
+def _check_bags_fit(T: int, B: int) -> None:
+    bits = info_B_num_bits(T)
+    if known(B >= 1 << bits):
+        raise ShapeError(
+            f"Batch size {B} does not fit: {T} features leave info_B_num_bits = {bits} bits for the bag's number, "
+            f"so the limit is {(1 << bits) - 1}. Split the batch, or spread the features over several modules."
+        )
+
+
+def _check_tensor(name: str, tensor: Tensor, dtypes: Sequence[torch.dtype], device: torch.device) -> None:
+    if tensor.dtype not in dtypes:
+        allowed = " or ".join(map(dtype_name, dtypes))
+        raise ArgumentTypeError(f"{name} is {dtype_name(tensor.dtype)}, but must be {allowed}. Convert it with .to().")
+    if tensor.device != device:
+        raise ShapeError(f"{name} is on {tensor.device}, but the lookup is on {device}. Move it with .to().")
+    if tensor.layout != torch.strided:
+        raise ArgumentTypeError(f"{name} has layout {tensor.layout}, but must be a dense tensor.")
+
+
+def _check_vector(name: str, tensor: Tensor, dtypes: Sequence[torch.dtype], device: torch.device) -> None:
+    _check_tensor(name, tensor, dtypes, device)
+    if tensor.dim() != 1:
+        raise ShapeError(f"{name} has shape {tuple(tensor.shape)}, but must be 1-D, feature by feature. See pack().")
+
+
+def _check_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
+    if tensor.dim() != len(shape) or any(known(a != b) for a, b in zip(tensor.shape, shape, strict=True)):
+        raise ShapeError(f"{name} has shape {tuple(tensor.shape)}, but must have shape {shape}.")

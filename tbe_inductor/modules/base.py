@@ -1,0 +1,130 @@
+"""What the pooled and the unpooled module share: tables, features, and the call of the op."""
+
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _compat
+from ..errors import ArgumentTypeError, CheckpointError, ConfigError
+from ..meta import Batch
+from ..ops import autograd
+from ..runtime import faults
+from ..runtime.backward import new_handle
+from ..spec import FeatureSpec, Spec, Table, TableSpec
+from .packing import pack
+from .table import EmbeddingTable
+
+
+class Lookup(nn.Module):
+    def __init__(
+        self,
+        tables: Iterable[Table],
+        features: Mapping[str, str] | None,
+        device: torch.device | str | None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        named = _name_tables(tables)
+        table_specs = tuple(TableSpec(name, t.rows, t.dim, t.pooling, t.padding_idx) for name, t in named.items())
+        spec = Spec(table_specs, _resolve_features(features, list(named)), **options)
+        self._spec_text = spec.text
+        self._feature_names = tuple(feature.name for feature in spec.features)
+        self._dims = spec.dims
+        self.tables = nn.ModuleDict()
+        # Item assignment would refuse a table called "items", "values" or "type", as ModuleDict has such methods.
+        _compat.submodules(self.tables).update({name: EmbeddingTable(name, t, device) for name, t in named.items()})
+        self._handle = new_handle(self.tables)
+
+    def pack(self, features: Mapping[str, tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+        """Builds `(indices, offsets)` from each feature's ids and the lengths of its bags."""
+        return pack(self._feature_names, features, None)
+
+    def table_weights(self) -> list[Tensor]:
+        """The `[rows, dim]` tensor of each table. Write to them in place, under `torch.no_grad()`."""
+        tables = _compat.submodules(self.tables).values()
+        if torch.compiler.is_dynamo_compiling():
+            return [table.weight for table in tables]
+        try:
+            return [_compat.own_parameters(table)["weight"] for table in tables]
+        except KeyError:  # a parametrisation computes the weight
+            return [table.weight for table in tables]
+
+    def _look_up(self, batch: Batch) -> Tensor:
+        for name, tensor in (("indices", batch.indices), ("offsets", batch.offsets)):
+            if not isinstance(tensor, Tensor):
+                raise ArgumentTypeError(f"{name} must be a tensor, not {type(tensor).__name__}. See pack().")
+        weights, handle, rules = self.table_weights(), None, ""
+        if torch.is_grad_enabled() and not _compat.is_exporting():
+            # Under functional_call a weight is not the Parameter that the optimizer trains, and gets a gradient.
+            tables = _compat.submodules(self.tables).values()
+            keys = [t.rule_key if isinstance(w, nn.Parameter) else "" for t, w in zip(tables, weights, strict=True)]
+            if any(keys):
+                handle, rules = self._handle, ",".join(keys)
+        if torch.compiler.is_compiling() or not _compat.is_plain_call(batch.indices):
+            return torch.ops.tbe_inductor.lookup.default(*batch, self._spec_text, weights, handle, rules)
+        return autograd.lookup(Spec.parse(self._spec_text), batch, weights, handle, rules)
+
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        check(self)
+        super()._save_to_state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        # torch would copy the tables that fit before it reports those that do not.
+        for name, table in _compat.submodules(self.tables).items():
+            stored = state_dict.get(f"{prefix}tables.{name}.weight", table.weight)
+            if getattr(stored, "shape", None) != table.weight.shape:
+                raise CheckpointError(
+                    f"Table {name!r} has shape {tuple(table.weight.shape)}, but the state dict holds "
+                    f"{tuple(stored.shape) if isinstance(stored, Tensor) else type(stored)} for it. No table was changed."
+                )
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in super().__getstate__().items() if key != "_handle"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._handle = new_handle(self.tables)  # with the original's handle, a copy would train the original
+
+
+def check(model: nn.Module) -> None:
+    """Waits for the GPU, and raises the error of any bad batch that `model`'s lookups have met since the last one.
+
+    On a CPU a bad batch raises at once, and this does nothing.
+    """
+    faults.synchronise(
+        itertools.chain.from_iterable(m.table_weights() for m in model.modules() if isinstance(m, Lookup))
+    )
+
+
+def _name_tables(tables: Iterable[Table]) -> dict[str, Table]:
+    if not isinstance(tables, Iterable):
+        raise ArgumentTypeError(f"tables must be a list of tbe.Table, not {type(tables).__name__}.")
+    named: dict[str, Table] = {}
+    for position, table in enumerate(tables):
+        if not isinstance(table, Table):
+            raise ArgumentTypeError(f"tables[{position}] must be a tbe.Table(rows, dim), not {table!r}.")
+        name = str(position) if table.name is None else table.name
+        if name in named:
+            raise ConfigError(f"Two tables are named {name!r}. To share one table between features, use features=.")
+        named[name] = table
+    if not named:
+        raise ConfigError("tables is empty. Give at least one tbe.Table.")
+    return named
+
+
+def _resolve_features(features: Mapping[str, str] | None, tables: list[str]) -> tuple[FeatureSpec, ...]:
+    if features is None:
+        features = dict(zip(tables, tables, strict=True))
+    if not isinstance(features, Mapping) or not all(isinstance(n, str) for item in features.items() for n in item):
+        raise ArgumentTypeError(f"features must be a dict from feature name to table name, not {features!r}.")
+    positions = {name: position for position, name in enumerate(tables)}
+    for feature, table in features.items():
+        if table not in positions:
+            raise ConfigError(f"Feature {feature!r} reads table {table!r}, but the tables are {tables}.")
+    if unread := sorted(set(tables) - set(features.values())):
+        raise ConfigError(f"No feature reads the tables {unread}. Add them to features, or remove them.")
+    return tuple(FeatureSpec(feature, positions[table]) for feature, table in features.items())

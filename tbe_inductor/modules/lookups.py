@@ -1,0 +1,142 @@
+"""The pooled and the unpooled lookup module."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from ..errors import ArgumentTypeError, ShapeError
+from ..meta import Batch, bags_per_feature
+from ..spec import Table
+from .base import Lookup
+from .packing import pack
+
+BatchSizes = Sequence[Sequence[int]] | Tensor
+
+
+class EmbeddingBags(Lookup):
+    """Looks bags of ids up in many tables at once, and pools each bag into one row.
+
+    Args:
+        features: Feature name to table name, in the order of input and output. By default each table has one
+            feature, of its own name.
+        output_dtype: float32, float16 or bfloat16. Sums are accumulated in float32 and rounded once.
+        bounds_check: An id outside its table raises under "error". Under "warn" and "ignore" it reads as a zero row.
+        sparse: Whether tables that no `tbe.optim` optimizer trains get sparse gradients.
+    """
+
+    def __init__(
+        self,
+        tables: Iterable[Table],
+        *,
+        features: Mapping[str, str] | None = None,
+        output_dtype: torch.dtype = torch.float32,
+        bounds_check: str = "error",
+        sparse: bool = False,
+        device: torch.device | str | None = None,
+    ) -> None:
+        super().__init__(
+            tables, features, device, pooled=True, output_dtype=output_dtype, bounds_check=bounds_check, sparse=sparse
+        )
+
+    def forward(
+        self,
+        indices: Tensor,
+        offsets: Tensor,
+        per_sample_weights: Tensor | None = None,
+        *,
+        batch_sizes: BatchSizes | None = None,
+        feature_requires_grad: Sequence[bool] | Tensor | None = None,
+    ) -> Tensor:
+        """Returns `[B, sum of the features' widths]`; with `batch_sizes`, 1-D by rank, feature, bag and column.
+
+        Args:
+            indices: `[N]` row numbers, by feature and then by bag.
+            offsets: `[T * B + 1]`; bag b of feature t is `indices[offsets[t * B + b] : offsets[t * B + b + 1]]`.
+            per_sample_weights: `[N]` factors of the rows.
+            batch_sizes: `[T][ranks]` numbers of bags, where features differ in them.
+            feature_requires_grad: `[T]` flags. The per-sample weights of a feature flagged 0 get a zero gradient.
+        """
+        batch = Batch(indices, offsets, None, self._flatten(batch_sizes))
+        if per_sample_weights is not None:
+            if not isinstance(per_sample_weights, Tensor) or not per_sample_weights.is_floating_point():
+                found = per_sample_weights.dtype if isinstance(per_sample_weights, Tensor) else type(per_sample_weights)
+                raise ArgumentTypeError(f"per_sample_weights must be a floating-point tensor, not {found}.")
+            weights = per_sample_weights.float()
+            if feature_requires_grad is not None:
+                weights = self._detach_features(weights, batch, feature_requires_grad)
+            batch = Batch(indices, offsets, weights, batch.batch_sizes)
+        return self._look_up(batch)
+
+    def pack(
+        self, features: Mapping[str, tuple[Tensor, Tensor]], *, batch_sizes: BatchSizes | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Builds `(indices, offsets)` from each feature's ids and the lengths of its bags."""
+        sizes = self._flatten(batch_sizes)
+        return pack(self._feature_names, features, None if sizes is None else bags_per_feature(len(self._dims), sizes))
+
+    def split(self, output: Tensor) -> dict[str, Tensor]:
+        """A `[B, dim]` view of `output` for each feature."""
+        if output.dim() != 2 or output.shape[1] != sum(self._dims):
+            raise ShapeError(f"split() takes this module's output, [B, {sum(self._dims)}], not {tuple(output.shape)}.")
+        return dict(zip(self._feature_names, output.split(list(self._dims), dim=1), strict=True))
+
+    def _flatten(self, batch_sizes: BatchSizes | None) -> list[int] | None:
+        if batch_sizes is None:
+            return None
+        sizes = batch_sizes.tolist() if isinstance(batch_sizes, Tensor) else batch_sizes
+        if not isinstance(sizes, list | tuple) or not all(isinstance(ranks, list | tuple) for ranks in sizes):
+            raise ArgumentTypeError(
+                "batch_sizes must hold a list for each feature, of its number of bags on each rank."
+            )
+        if len(sizes) != len(self._dims) or any(len(ranks) != len(sizes[0]) for ranks in sizes):
+            raise ShapeError(
+                f"batch_sizes has rows of lengths {[len(ranks) for ranks in sizes]}, "
+                f"but needs {len(self._dims)} rows, one per feature, all of one length."
+            )
+        flat = [size for ranks in sizes for size in ranks]
+        if not all(isinstance(size, int | torch.SymInt) for size in flat):
+            raise ArgumentTypeError(f"batch_sizes must hold Python integers, or be an integer tensor, not {sizes}.")
+        return flat
+
+    def _detach_features(self, weights: Tensor, batch: Batch, flags: Sequence[bool] | Tensor) -> Tensor:
+        T, offsets, sizes = len(self._dims), batch.offsets, batch.batch_sizes
+        wanted = torch.as_tensor(flags).to(weights.device, non_blocking=True) != 0
+        if wanted.shape != (T,):
+            raise ShapeError(
+                f"feature_requires_grad has shape {tuple(wanted.shape)}, but needs {T} flags, one per feature."
+            )
+        if not isinstance(offsets, Tensor) or offsets.dim() != 1 or weights.dim() != 1:
+            return weights  # for the lookup to refuse
+        if statically_known_true(offsets.shape[0] == 0) or offsets.device != weights.device:
+            return weights
+        if sizes is None:
+            first_bags = torch.arange(1, T) * ((offsets.shape[0] - 1) // T)
+        else:
+            first_bags = torch.tensor(sizes).view(T, -1).sum(1).cumsum(0)[:-1].clamp(0, offsets.shape[0] - 1)
+        first_ids = offsets[first_bags.to(offsets.device, non_blocking=True)].long()
+        feature = torch.searchsorted(first_ids, torch.arange(weights.shape[0], device=weights.device), right=True)
+        return torch.where(wanted[feature], weights, weights.detach())
+
+
+class Embeddings(Lookup):
+    """Looks ids up in many tables of one width, without pooling. The arguments are those of `EmbeddingBags`."""
+
+    def __init__(
+        self,
+        tables: Iterable[Table],
+        *,
+        features: Mapping[str, str] | None = None,
+        output_dtype: torch.dtype = torch.float32,
+        bounds_check: str = "error",
+        sparse: bool = False,
+        device: torch.device | str | None = None,
+    ) -> None:
+        super().__init__(
+            tables, features, device, pooled=False, output_dtype=output_dtype, bounds_check=bounds_check, sparse=sparse
+        )
+
+    def forward(self, indices: Tensor, offsets: Tensor, per_sample_weights: None = None) -> Tensor:
+        """Returns `[N, dim]`: the row of each id. `offsets` says which feature an id belongs to."""
+        return self._look_up(Batch(indices, offsets, per_sample_weights, None))

@@ -1,0 +1,49 @@
+"""From named features to the flat layout that the ops take."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from ..errors import ArgumentTypeError, OffsetsError, ShapeError
+from ..spec import INDEX_DTYPES
+
+
+def pack(
+    names: Sequence[str], features: Mapping[str, tuple[Tensor, Tensor]], bag_counts: Sequence[int] | None
+) -> tuple[Tensor, Tensor]:
+    if not isinstance(features, Mapping):
+        raise ArgumentTypeError(f"pack() takes a dict from feature name to (ids, lengths), not {type(features)}.")
+    if set(features) != set(names):
+        raise ShapeError(f"pack() got the features {list(features)}, but the module's are {list(names)}.")
+
+    all_ids, ends, start = [], [], 0
+    for t, name in enumerate(names):
+        ids, lengths = _check_feature(name, features[name])
+        bags, expected = lengths.shape[0], features[names[0]][1].shape[0]
+        if bag_counts is None and bags != expected:
+            raise ShapeError(
+                f"Feature {name!r} has {bags} bags, but {names[0]!r} has {expected}. "
+                "If that is meant, pass batch_sizes to pack() and to the module."
+            )
+        if bag_counts is not None and statically_known_true(bags != bag_counts[t]):
+            raise ShapeError(f"Feature {name!r} has {bags} bags, but batch_sizes gives it {bag_counts[t]}.")
+        if ids.is_cpu and not torch.compiler.is_compiling() and lengths.sum() != ids.shape[0]:
+            raise OffsetsError(f"Feature {name!r} has {ids.shape[0]} ids, but its lengths add up to {lengths.sum()}.")
+        # Where values cannot be read, two features' errors could cancel out. Spoilt offsets make the lookup raise.
+        ends.append(torch.where(lengths.sum() == ids.shape[0], lengths.cumsum(0) + start, -1))
+        all_ids.append(ids)
+        start += ids.shape[0]
+    return torch.cat(all_ids), torch.cat([ends[0].new_zeros(1), *ends])
+
+
+def _check_feature(name: str, value: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    if not isinstance(value, tuple | list) or len(value) != 2 or not all(isinstance(x, Tensor) for x in value):
+        raise ArgumentTypeError(f"Feature {name!r} must be a pair of tensors, (ids, lengths).")
+    for part, tensor in zip(("ids", "lengths"), value, strict=True):
+        if tensor.dtype not in INDEX_DTYPES:
+            raise ArgumentTypeError(f"The {part} of feature {name!r} are {tensor.dtype}, but must be int32 or int64.")
+        if tensor.dim() != 1:
+            raise ShapeError(f"The {part} of feature {name!r} have shape {tuple(tensor.shape)}, but must be 1-D.")
+    return value

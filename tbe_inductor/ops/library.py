@@ -1,0 +1,112 @@
+"""Defines the ops. Each has one function that checks and allocates, which is also its fake kernel.
+
+Every op starts with the batch and the spec's text. `kinds` is `runtime.launch.encode_kinds`.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _compat, meta, runtime
+from ..meta import Batch
+from ..runtime.launch import decode_kinds
+from ..runtime.loader import cpu_backend
+from ..spec import Spec
+from ..templates import digest
+
+library = torch.library.Library("tbe_inductor", "DEF")
+
+_BATCH = "Tensor indices, Tensor offsets, Tensor? per_sample_weights, SymInt[]? batch_sizes, str spec"
+
+
+def define(schema: str, fake: Callable[..., Any], eager: Callable[..., Any], differentiable: bool = False) -> Any:
+    """Defines an op whose kernels take `(spec, batch, *rest)`, where `schema` has `...` for the first two."""
+    name = schema.partition("(")[0]
+    # Replaying a CUDA graph would skip the host's part of a launch, which polls for faults and submits updates.
+    tags = (torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe, torch.Tag.flexible_layout)
+    library.define(schema.replace("...", _BATCH), tags=tags)
+
+    def fake_kernel(*args: Any) -> Any:
+        # Inductor's caches see neither templates nor lowerings, and tracing comes before their keys are made.
+        _compat.add_to_cache_keys("tbe_inductor", f"{digest()} {cpu_backend()}")
+        return fake(Spec.parse(args[4]), Batch(*args[:4]), *args[5:])
+
+    torch.library.register_fake(f"tbe_inductor::{name}", fake_kernel, lib=library)
+    library.impl(
+        name, lambda *args: eager(Spec.parse(args[4]), Batch(*args[:4]), *args[5:]), "CompositeExplicitAutograd"
+    )
+    if not differentiable:
+        library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    return getattr(torch.ops.tbe_inductor, name).default
+
+
+def check_backward(spec: Spec, batch: Batch, grad: Tensor, *_: object) -> None:
+    meta.check_batch(spec, batch, grad.device)
+    meta.check_dense(spec, batch, grad)
+
+
+def _new_output(spec: Spec, batch: Batch, weights: Sequence[Tensor]) -> Tensor:
+    meta.check_batch(spec, batch, weights[0].device)
+    return batch.indices.new_empty(meta.output_shape(spec, batch), dtype=spec.output_dtype)
+
+
+def _fake_lookup(spec: Spec, batch: Batch, weights: Sequence[Tensor], *_: object) -> Tensor:
+    meta.check_tables(spec, weights)
+    return _new_output(spec, batch, weights)
+
+
+def eager_lookup(spec: Spec, batch: Batch, weights: Sequence[Tensor], *_: object) -> Tensor:
+    output = _new_output(spec, batch, weights)  # the launch checks the tables, when they are new to it
+    runtime.lookup(None, spec, batch, weights, output)
+    return output
+
+
+def _fake_weight_grad(spec: Spec, batch: Batch, weights: Sequence[Tensor], grad: Tensor) -> Tensor:
+    meta.check_batch(spec, batch, weights[0].device)
+    meta.check_dense(spec, batch, grad)
+    return grad.new_empty(batch.indices.shape, dtype=torch.float32)
+
+
+def _eager_weight_grad(spec: Spec, batch: Batch, weights: Sequence[Tensor], grad: Tensor) -> Tensor:
+    output = _fake_weight_grad(spec, batch, weights, grad)
+    runtime.weight_grad(None, spec, batch._replace(per_sample_weights=None), weights, grad, output)
+    return output
+
+
+def _eager_update(spec: Spec, batch: Batch, grad: Tensor, kinds: str, handle: Tensor) -> None:
+    check_backward(spec, batch, grad)
+    runtime.submit(None, spec, batch, grad, kinds, handle)
+
+
+def _fake_table_grads(spec: Spec, batch: Batch, grad: Tensor, kinds: str) -> list[Tensor]:
+    check_backward(spec, batch, grad)
+    tables = zip(spec.tables, decode_kinds(spec, kinds), strict=True)
+    return [grad.new_empty(table.rows, table.dim, dtype=kind.dtype) for table, kind in tables if kind]
+
+
+def _eager_table_grads(spec: Spec, batch: Batch, grad: Tensor, kinds: str) -> list[Tensor]:
+    outputs = _fake_table_grads(spec, batch, grad, kinds)
+    runtime.table_grads(None, spec, batch, grad, kinds, outputs)
+    return outputs
+
+
+# `handle` and `rules` are for its backward: the tables' container, and the key of each table's rule, or "" for none.
+lookup = define(
+    'lookup(..., Tensor[] weights, Tensor? handle=None, str rules="") -> Tensor',
+    _fake_lookup,
+    eager_lookup,
+    differentiable=True,
+)
+
+# The gradient of the per-sample weights.
+weight_grad = define("weight_grad(..., Tensor[] weights, Tensor grad) -> Tensor", _fake_weight_grad, _eager_weight_grad)
+
+# The fused backward and optimizer. Tables and state are reached through `handle`, not passed: torch 2.11 forbids a
+# compiled backward to mutate a Parameter, and 2.14 copies it under checkpointing. Declaring `handle` as written
+# keeps the op from being dropped as dead, or merged with an equal one.
+update = define("update(..., Tensor grad, str kinds, Tensor(a!) handle) -> ()", check_backward, _eager_update)
+
+# Dense gradients, for tables that no fused optimizer trains.
+table_grads = define("table_grads(..., Tensor grad, str kinds) -> Tensor[]", _fake_table_grads, _eager_table_grads)

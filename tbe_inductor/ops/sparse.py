@@ -1,0 +1,67 @@
+"""Sparse gradients, as `nn.EmbeddingBag(sparse=True)` gives them: one uncoalesced row for each id.
+
+They are rows of the output's gradient and involve no table's data, so they are gathered with torch's own kernels.
+"""
+
+import torch
+from torch import Tensor
+
+from ..meta import Batch
+from ..runtime import ragged
+from ..runtime.launch import decode_kinds
+from ..spec import Spec
+from .library import check_backward, define
+
+
+def _sparse(ids: Tensor, values: Tensor, rows: int) -> Tensor:
+    return torch.sparse_coo_tensor(ids[None], values, (rows, values.shape[1]), check_invariants=False)
+
+
+def _fake(spec: Spec, batch: Batch, grad: Tensor, kinds: str) -> list[Tensor]:
+    check_backward(spec, batch, grad)
+    return [
+        _sparse(grad.new_empty(0, dtype=torch.int64), grad.new_empty(0, table.dim, dtype=kind.dtype), table.rows)
+        for table, kind in zip(spec.tables, decode_kinds(spec, kinds), strict=True)
+        if kind
+    ]
+
+
+@torch.no_grad()
+def _eager(spec: Spec, batch: Batch, grad: Tensor, kinds: str) -> list[Tensor]:
+    check_backward(spec, batch, grad)
+    table_kinds, N = decode_kinds(spec, kinds), batch.indices.shape[0]
+    located = ragged.locate_bags([(spec, batch)])
+    offsets, flat_grad, scales = batch.offsets.long(), grad.reshape(-1), ragged.sample_weights(batch)
+    if not (offsets[0] == 0 and offsets[-1] == N and (offsets.diff() >= 0).all()):
+        offsets = torch.zeros_like(offsets)  # only on a GPU, where the forward's error is still to be raised
+    bag_of = torch.repeat_interleave(offsets.diff())
+    id_starts = offsets[located["bag_starts"]].tolist()
+
+    parts: dict[int, list[tuple[Tensor, Tensor]]] = {}
+    for t, feature in enumerate(spec.features):
+        table = spec.tables[feature.table]
+        if not table_kinds[feature.table]:
+            continue
+        position = torch.arange(id_starts[t], id_starts[t + 1], device=grad.device)
+        if table.padding_idx is not None:
+            position = position[batch.indices[position] != table.padding_idx]
+        ids, bag, scale = batch.indices[position].long(), bag_of[position], scales[position]
+        if table.pooling == "mean":
+            lengths = torch.unique_consecutive(bag, return_counts=True)[1]
+            scale = scale / lengths.repeat_interleave(lengths)
+        source = located["row_offsets"][bag] if spec.pooled else position * table.dim
+        kept = (ids >= 0) & (ids < table.rows)
+        windows = flat_grad.unfold(0, table.dim, 1) if len(ids) else flat_grad.new_empty(0, table.dim)
+        parts.setdefault(feature.table, []).append(
+            (ids[kept], windows.index_select(0, source[kept]) * scale[kept, None])
+        )
+
+    grads = []
+    for position_of_table, (table, kind) in enumerate(zip(spec.tables, table_kinds, strict=True)):
+        if kind:
+            ids, values = (torch.cat(tensors) for tensors in zip(*parts[position_of_table], strict=True))
+            grads.append(_sparse(ids, values.to(kind.dtype), table.rows))
+    return grads
+
+
+table_grads = define("sparse_table_grads(..., Tensor grad, str kinds) -> Tensor[]", _fake, _eager)

@@ -1,0 +1,77 @@
+"""The optimizer's state dict: torch's, with a header that says what it belongs to."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from ..errors import CheckpointError, Error
+from . import settings
+
+if TYPE_CHECKING:
+    from .fused import FusedOptimizer
+
+FORMAT_VERSION = 1
+
+
+def header(optimizer: "FusedOptimizer") -> dict[str, Any]:
+    for seat in optimizer._seats:
+        seat.state()  # catches up with a table that was moved or replaced
+    return {
+        "format_version": FORMAT_VERSION,
+        "optimizer": type(optimizer).__name__,
+        "tables": [(seat.name, *seat.weight.shape) for seat in optimizer._seats],
+        "seed": optimizer._seed,
+    }
+
+
+@contextlib.contextmanager
+def without_probe(optimizer: "FusedOptimizer") -> Iterator[None]:
+    accumulator = optimizer._accumulator
+    if accumulator:
+        accumulator.hide_probe()
+    try:
+        yield
+    finally:
+        if accumulator:
+            accumulator.show_probe(optimizer.param_groups[0])
+
+
+def check(optimizer: "FusedOptimizer", stored: Mapping[str, Any]) -> list[tuple[Tensor, Tensor]]:
+    """Refuses a state dict that does not fit. Otherwise pairs each tensor of the optimizer's with the stored one."""
+    own = optimizer.state_dict()
+    if not isinstance(stored, Mapping) or not set(own) <= set(stored):
+        raise _refusal(f"it needs the keys {list(own)}, as the state_dict() of a tbe.optim optimizer has")
+    for key in ("format_version", "optimizer"):
+        if stored[key] != own[key]:
+            raise _refusal(f"its {key!r} is {stored[key]!r}, and this one's is {own[key]!r}")
+    if not isinstance(stored["seed"], int | None):
+        raise _refusal(f"its seed is {stored['seed']!r}, not an integer")
+    if (tables := [tuple(table) for table in stored["tables"]]) != own["tables"]:
+        raise _refusal(f"it has the tables (name, rows, dim) {tables}, and this optimizer has {own['tables']}")
+    groups, own_groups = ([group.get("params") for group in d["param_groups"]] for d in (stored, own))
+    if groups != own_groups:
+        raise _refusal(f"it groups the tables as {groups}, and this optimizer as {own_groups}")
+    for group in stored["param_groups"]:
+        try:
+            settings.read(group, optimizer._options)
+        except (KeyError, Error) as error:
+            raise _refusal(f"an option of its parameter groups is missing or wrong: {error}") from error
+
+    pairs = []
+    for seat in optimizer._seats:
+        for key, tensor in own["state"][seat.number].items():
+            found = stored["state"].get(seat.number, {}).get(key)
+            if (
+                not isinstance(found, Tensor)
+                or found.is_meta
+                or (found.shape, found.dtype) != (tensor.shape, tensor.dtype)
+            ):
+                raise _refusal(f"table {seat.name!r} needs {key!r} as {tensor.dtype} of shape {tuple(tensor.shape)}")
+            pairs.append((tensor, found))
+    return pairs
+
+
+def _refusal(reason: str) -> CheckpointError:
+    return CheckpointError(f"The optimizer's state dict does not fit: {reason}. Nothing was loaded.")

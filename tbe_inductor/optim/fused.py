@@ -1,0 +1,250 @@
+"""The base class of every fused optimizer."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import ArgumentTypeError, ConfigError, UsageError
+from ..rules import Rule, State
+from ..runtime import faults
+from ..runtime.backward import Submission, prepare_updates
+from ..runtime.plan import Trainee
+from ..spec import check_choice
+from . import checkpoint, settings
+from .accumulation import Accumulator
+from .ownership import Seat, as_list, by_weight, find_tables
+from .tracing import check_declarations, trace_rule
+
+
+class FusedOptimizer(torch.optim.Optimizer):
+    """Takes over the tables in `params`, and updates each touched row once per `backward()`.
+
+    A subclass names its state in `elementwise_state` and `rowwise_state`, passes its hyperparameters as `defaults`,
+    and writes `update`. These three hooks are provisional.
+
+    Args:
+        params: A module, a list of modules, or parameter groups whose "params" are modules.
+        defaults: The subclass's hyperparameters, "lr" among them. A subclass that lists "weight_decay" here applies
+            it itself; for any other it is applied around `update`.
+        weight_decay_mode: "l2" adds `weight_decay * row` to the gradient. "decoupled" subtracts
+            `lr * weight_decay * row` from the row.
+        max_gradient: Clamps each element of the output's gradient, before it is summed into rows.
+        max_norm: Scales an updated row down to this L2 norm, if it is longer.
+        stochastic_rounding: Whether float16 and bfloat16 rows are rounded without bias, or to nearest.
+        in_backward: Whether `backward()` updates, or keeps ids and gradients for `step()`.
+        exclude: Modules whose tables are left alone.
+    """
+
+    elementwise_state: ClassVar[Sequence[str]] = ()
+    rowwise_state: ClassVar[Sequence[str]] = ()
+
+    # GradScaler then always calls step(), and leaves its scale and its verdict on the optimizer.
+    _step_supports_amp_scaling = True
+
+    def __init__(
+        self,
+        params: nn.Module | Iterable[Any],
+        defaults: Mapping[str, Any],
+        *,
+        weight_decay: float = 0.0,
+        weight_decay_mode: str = "l2",
+        max_gradient: float | None = None,
+        max_norm: float | None = None,
+        stochastic_rounding: bool = True,
+        in_backward: bool = True,
+        exclude: nn.Module | Iterable[nn.Module] = (),
+        **unknown: Any,
+    ) -> None:
+        options = {
+            "weight_decay": weight_decay,
+            "weight_decay_mode": weight_decay_mode,
+            "max_gradient": max_gradient,
+            "max_norm": max_norm,
+            "stochastic_rounding": stochastic_rounding,
+            **defaults,
+        }
+        self._refuse_unknown(unknown, [*options, "in_backward", "exclude"])
+        check_choice("in_backward", in_backward, (False, True))
+        check_declarations(self, defaults, weight_decay, weight_decay_mode)
+        self._declared_state = (
+            *(State(name, False) for name in self.elementwise_state),
+            *(State(name, True) for name in self.rowwise_state),
+        )
+        self._decays_itself = "weight_decay" in defaults
+        self._options = tuple(options)
+        self._excluded = find_tables(exclude)
+        self._accumulator = None if in_backward else Accumulator()
+        self._rules: dict[tuple[settings.Shape, int, bool], Rule] = {}
+        self._seats: list[Seat] = []
+        self._seed: int | None = None
+        self._constructed = False
+        groups = as_list(params)
+        super().__init__(
+            groups if groups and all(isinstance(g, dict) for g in groups) else [{"params": groups}], options
+        )
+        self._take(self._seats)
+        self._constructed = True
+
+    def update(self, weight: Tensor, grad: Tensor, state: SimpleNamespace, hyper: SimpleNamespace) -> Tensor:
+        """Returns one row's new value, and assigns to `state`. It is traced into the kernel, not run for each row.
+
+        Args:
+            weight: The row, float32 of shape `[D]`.
+            grad: The sum of its gradients, `[D]`.
+            state: An attribute for each declared state, zero at first: `[D]` if elementwise, `[]` if rowwise.
+            hyper: The group's options, each number as a 0-d tensor, and `step`, which is 1 at the first update.
+        """
+        raise NotImplementedError
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if not isinstance(param_group, dict) or "params" not in param_group:
+            raise ArgumentTypeError('A parameter group must be a dict whose "params" are modules.')
+        self._refuse_unknown(param_group, ["params", "name", "initial_lr", *self._options])
+        tables = by_weight(t for t in find_tables(param_group["params"]) if t not in self._excluded)
+        seats = [Seat(self, len(self.param_groups), tied) for tied in tables]
+        if not seats:
+            raise ConfigError(
+                f"{type(self).__name__} found no table of a tbe.EmbeddingBags or tbe.Embeddings to train."
+            )
+        taken = {id(seat.weight) for seat in self._seats}
+        if twice := [seat.name for seat in seats if id(seat.weight) in taken]:
+            raise ConfigError(f"The tables {twice} are in two parameter groups. List each table in one.")
+        group = {**self.defaults, **param_group, "params": [seat.weight for seat in seats]}
+        shape = settings.read(group, self._options).shape
+        for number, seat in enumerate(seats, len(self._seats)):
+            seat.number = number
+            self._rule(shape, seat.weight)
+        super().add_param_group(group)
+        self._seats += seats
+        if self._constructed:
+            self._take(seats)
+
+    @torch.compiler.disable
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """With `in_backward=False`, applies the gradients kept since the last step. Otherwise only checks the loop."""
+        # Popped, since GradScaler would leave them behind if this raised, and put back for it to delete if not.
+        scaler = {name: vars(self).pop(name) for name in ("grad_scale", "found_inf") if name in vars(self)}
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        if lost := [seat.name for seat in self._seats if not seat.is_held()]:
+            raise UsageError(f"A newer optimizer has taken over the tables {lost}. Step that one, or use exclude=.")
+        self._refuse_dense_gradients(self._seats, changed=self._accumulator is None)
+        if self._accumulator is not None:
+            with torch.no_grad():
+                if kept := self._accumulator.ready(**scaler):
+                    self._prepare(kept)()
+            self._accumulator.clear()
+        elif scaler:
+            raise UsageError(
+                "GradScaler needs an optimizer constructed with in_backward=False. With in_backward=True, "
+                "backward() has already changed the tables, using the scaled gradients."
+            )
+        vars(self).update(scaler)
+        return loss
+
+    @torch.compiler.disable
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drops the gradients kept by `in_backward=False`."""
+        if self._accumulator is not None:
+            self._accumulator.clear()
+        for seat in self._seats:
+            seat.weight.grad = None
+
+    @torch.compiler.disable
+    @torch.no_grad()
+    def clip_grad_norm_(self, max_norm: float, dense_parameters: Tensor | Iterable[Tensor] = ()) -> Tensor:
+        """Clips the kept gradients and those of `dense_parameters` by their joint L2 norm, and returns that norm."""
+        if self._accumulator is None:
+            raise UsageError("clip_grad_norm_ needs in_backward=False, as backward() has changed the tables by now.")
+        if not max_norm >= 0:
+            raise ConfigError(f"max_norm must be 0 or more, not {max_norm}.")
+        limits = {seat: self.param_groups[seat.group]["max_gradient"] for seat in self._seats}
+        return self._accumulator.clip(max_norm, as_list(dense_parameters), limits)
+
+    def state_dict(self) -> dict[str, Any]:
+        faults.synchronise(seat.weight for seat in self._seats)
+        header = checkpoint.header(self)
+        with checkpoint.without_probe(self):
+            return {**header, **super().state_dict()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Copies into the existing state, after checking all of it. torch's would cast state to the table's dtype."""
+        copies = checkpoint.check(self, state_dict)
+        state = self.state
+        with checkpoint.without_probe(self):
+            super().load_state_dict({"state": {}, "param_groups": state_dict["param_groups"]})
+        self.state, self._seed = state, state_dict["seed"]
+        with torch.no_grad():
+            for own, stored in copies:
+                own.copy_(stored)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # `step` is a scheduler's wrapper around this instance; rules are found by key, so a new process traces anew.
+        own = {
+            name: value for name, value in vars(self).items() if name != "step" and not name.startswith("_optimizer_")
+        }
+        return {**own, "_rules": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_seats" in state:  # load_state_dict comes here too
+            self._take(self._seats)
+
+    def receive(self, submissions: Sequence[Submission]) -> Callable[[], None]:
+        """Called at the end of a backward pass, with the lookups that trained this optimizer's tables. Not public."""
+        mine = [s._replace(owners=[o if o and o.optimizer is self else None for o in s.owners]) for s in submissions]
+        self._refuse_dense_gradients([seat for s in mine for seat in s.owners if seat], changed=False)
+        if self._accumulator is None:
+            return self._prepare(mine)
+        return self._accumulator.prepare_keep(mine, self.param_groups[0])
+
+    def _prepare(self, submissions: Sequence[Submission]) -> Callable[[], None]:
+        if self._seed is None:
+            self._seed = torch.initial_seed()  # drawing one would shift the random numbers that the model gets
+        seed, groups = self._seed, [settings.read(group, self._options) for group in self.param_groups]
+        names = [name for name, _ in self._declared_state]
+        rules: dict[tuple[int, int, torch.dtype], Rule] = {}
+
+        def trainee(seat: Seat) -> Trainee:
+            state, weight, (shape, values) = seat.state(), seat.weight, groups[seat.group]
+            key = (seat.group, weight.shape[1], weight.dtype)
+            rule = rules.get(key) or rules.setdefault(key, self._rule(shape, weight))
+            if rule.key != seat.tables[0].rule_key and seat.is_held():  # the group or the dtype has changed
+                seat.take(rule)
+            salted = (seed * 0x2545F4914F6CDD1D + seat.number * 0x9FB21C651E98DF25) % 2**63
+            return Trainee(weight, rule, state["step"], [state[name] for name in names], salted, values)
+
+        return prepare_updates(submissions, trainee)
+
+    def _rule(self, shape: settings.Shape, weight: Tensor) -> Rule:
+        key = (shape, weight.shape[1], weight.dtype != torch.float32)
+        if key not in self._rules:
+            self._rules[key] = trace_rule(self, *key)
+        return self._rules[key]
+
+    def _take(self, seats: Sequence[Seat]) -> None:
+        for seat in seats:
+            seat.state()
+        shapes = [settings.read(group, self._options).shape for group in self.param_groups]
+        for seat in seats:
+            seat.take(self._rule(shapes[seat.group], seat.weight))
+            seat.weight.grad = None
+
+    def _refuse_unknown(self, given: Iterable[str], known: Sequence[str]) -> None:
+        if unknown := [name for name in given if name not in known]:
+            raise ArgumentTypeError(
+                f"{type(self).__name__} has no option {unknown[0]!r} here. It takes {', '.join(known)}."
+            )
+
+    @staticmethod
+    def _refuse_dense_gradients(seats: Iterable[Any], changed: bool) -> None:
+        if dense := [seat.name for seat in seats if seat.weight.grad is not None]:
+            raise UsageError(
+                f"The tables {dense} got a gradient from outside their lookup, such as a tied layer or a penalty on all "
+                "parameters, which a fused optimizer cannot apply. Use weight_decay=, detach() them there, or exclude= "
+                "them and train them with torch.optim. "
+                + ("backward() may have changed tables without it." if changed else "No table was changed.")
+            )

@@ -1,0 +1,91 @@
+"""Which optimizer trains which table."""
+
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _compat
+from ..errors import ArgumentTypeError, ConfigError
+from ..memory import empty_table
+from ..modules import EmbeddingTable
+from ..rules import Rule
+
+if TYPE_CHECKING:
+    from .fused import FusedOptimizer
+
+
+class Seat:
+    """One Parameter's place in an optimizer. Tables with tied weights share a seat."""
+
+    def __init__(self, optimizer: "FusedOptimizer", group: int, tables: list[EmbeddingTable]) -> None:
+        self.optimizer, self.group, self.tables = optimizer, group, tables
+        self.name, self.weight = tables[0].name, tables[0].weight
+        self.number = 0  # among the optimizer's seats
+
+    def take(self, rule: Rule) -> None:
+        for table in self.tables:
+            table.owner, table.rule_key = self, rule.key
+
+    def is_held(self) -> bool:
+        return all(table.owner is self for table in self.tables)
+
+    def state(self) -> dict[str, Tensor]:
+        """The table's state, which follows the table when `.to()`, `to_empty()` or `assign=True` move or replace it."""
+        optimizer, weight = self.optimizer, _compat.own_parameters(self.tables[0])["weight"]
+        if weight is not self.weight:
+            group = optimizer.param_groups[self.group]
+            group["params"] = [weight if param is self.weight else param for param in group["params"]]
+            optimizer.state[weight] = optimizer.state.pop(self.weight, {})
+            self.weight = weight
+        state = optimizer.state[weight]
+        if not state or state["step"].device != weight.device:
+            self._place(state)
+        return state
+
+    @torch.inference_mode(False)
+    def _place(self, state: dict[str, Tensor]) -> None:
+        rows, dim = self.weight.shape
+        shapes: dict[str, tuple[int, ...]] = {"step": ()}
+        shapes.update({name: (rows,) if rowwise else (rows, dim) for name, rowwise in self.optimizer._declared_state})
+        for name, shape in shapes.items():
+            old, new = state.get(name), empty_table(shape, torch.float32 if shape else torch.int64, self.weight.device)
+            state[name] = new.zero_() if old is None or old.is_meta else new.copy_(old)
+
+
+def as_list(modules: Any) -> list[Any]:
+    return (
+        list(modules)
+        if isinstance(modules, Iterable) and not isinstance(modules, nn.Module | dict | Tensor)
+        else [modules]
+    )
+
+
+def find_tables(modules: Any) -> list[EmbeddingTable]:
+    found = []
+    for module in as_list(modules):
+        if not isinstance(module, nn.Module):
+            raise ArgumentTypeError(
+                f"A tbe.optim optimizer takes modules, not {type(module).__name__}. Pass the model itself, or "
+                "`bags.tables[name]` for one table, rather than `.parameters()`."
+            )
+        found += [child for child in module.modules() if isinstance(child, EmbeddingTable)]
+    return list(dict.fromkeys(found))
+
+
+def by_weight(tables: Iterable[EmbeddingTable]) -> list[list[EmbeddingTable]]:
+    tied: dict[int, list[EmbeddingTable]] = {}
+    for table in tables:
+        if not isinstance(table.weight, nn.Parameter):
+            raise ConfigError(
+                f"Table {table.name!r} has a computed weight, which cannot be updated in place. Exclude it."
+            )
+        tied.setdefault(id(table.weight), []).append(table)
+    return list(tied.values())
+
+
+def dense_parameters(model: nn.Module) -> Iterator[nn.Parameter]:
+    """The parameters of `model` that no `tbe.optim` optimizer owns. Call it after constructing those optimizers."""
+    owned = {id(table.weight) for table in find_tables(model) if table.owner is not None}
+    return (parameter for parameter in model.parameters() if id(parameter) not in owned)

@@ -1,0 +1,72 @@
+"""Chooses a back end, and compiles kernel text with Inductor's code caches."""
+
+import functools
+import os
+import sysconfig
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from .. import _compat
+from ..errors import SetupError
+from ..meta import Batch
+from ..templates import Inputs, Variant, cpp_types, render
+
+
+class Kernel(NamedTuple):
+    """A kernel that a compiled graph brings along."""
+
+    backend: str
+    function: Callable[..., None]
+
+
+def cpu_backend() -> str:
+    backend = os.environ.get("TBE_BACKEND") or "cpp"
+    if backend not in ("cpp", "triton"):
+        raise SetupError(f"TBE_BACKEND must be 'cpp' or 'triton', not {backend!r}.")
+    return backend
+
+
+def backend_for(device: torch.device) -> str:
+    if device.type == "cuda":
+        return "triton"
+    if device.type != "cpu":
+        raise SetupError(f"There are no kernels for {device.type} tensors. Move the module to a CPU or a CUDA device.")
+    backend = cpu_backend()
+    if backend == "triton" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise SetupError("TBE_BACKEND=triton runs CPU tensors in Triton's interpreter. Set TRITON_INTERPRET=1 too.")
+    return backend
+
+
+def inputs_of(backend: str, batch: Batch, dense_dtype: torch.dtype) -> Inputs:
+    weighted, ragged = batch.per_sample_weights is not None, batch.batch_sizes is not None
+    return Inputs(backend, batch.indices.dtype, batch.offsets.dtype, dense_dtype, weighted, ragged)
+
+
+def require_cpp_toolchain() -> None:
+    try:
+        _compat.find_cpp_compiler()
+    except _compat.InvalidCxxCompiler:
+        raise SetupError(
+            "No C++ compiler was found, and the CPU kernels are compiled on first use. Install one "
+            "(Debian or Ubuntu: `apt install g++`; macOS: `xcode-select --install`), or name it in CXX."
+        ) from None
+
+
+def load_triton(source: str) -> Callable[..., None]:
+    return _compat.load_python(source).kernel
+
+
+@functools.cache
+def load(variant: Variant) -> Callable[..., None]:
+    if variant.inputs.backend == "triton":
+        return load_triton(render(variant))
+    require_cpp_toolchain()
+    try:
+        return _compat.load_cpp(cpp_types(variant), render(variant))
+    except _compat.CppCompileError as error:
+        if Path(sysconfig.get_path("include"), "Python.h").exists():
+            raise
+        raise SetupError("Python.h was not found, and the CPU kernels need it. Install python3-dev.") from error

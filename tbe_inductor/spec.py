@@ -1,0 +1,155 @@
+"""Frozen descriptions of tables, and of the lookup that a module performs on them.
+
+Notation, here and in every kernel: T features, B bags per feature, N ids in all, D the width of a row.
+"""
+
+import dataclasses
+import functools
+import itertools
+import json
+import operator
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import torch
+
+from .errors import ArgumentTypeError, ConfigError
+
+FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+INDEX_DTYPES = (torch.int32, torch.int64)
+
+MAX_DIM = 4096
+MAX_FEATURES = 2**20 - 1
+# The CPU update sorts 32-bit row numbers and counts them in 32 bits.
+MAX_ROWS = 2**32 - 1
+MAX_IDS = 2**31 - 1
+
+_FORMAT_VERSION = 1
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def check_choice(option: str, value: object, choices: Collection[object]) -> None:
+    if value not in choices:
+        raise ConfigError(f"{option} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def _integer(option: str, value: Any, low: int, high: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise ArgumentTypeError(f"{option} must be an integer, not {value!r}.")
+    if not low <= value <= high:
+        raise ConfigError(f"{option} must be from {low} to {high}, not {value}.")
+    return operator.index(value)
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """Describes one embedding table of `rows` rows, each `dim` wide.
+
+    Args:
+        name: The key in `module.tables`. An unnamed table is named after its position: "0", "1", ...
+        pooling: "sum" or "mean".
+        padding_idx: An id that is left out of its bag and is never trained, as in `nn.EmbeddingBag`.
+        dtype: How rows are stored: float32, float16 or bfloat16. Arithmetic is always float32.
+        placement: "device", the memory of the module's device.
+    """
+
+    rows: int
+    dim: int
+    _: dataclasses.KW_ONLY
+    name: str | None = None
+    pooling: str = "sum"
+    padding_idx: int | None = None
+    dtype: torch.dtype = torch.float32
+    placement: str = "device"
+
+    def __post_init__(self) -> None:
+        if self.name is not None and not isinstance(self.name, str):
+            raise ArgumentTypeError(f"A table's name must be a string, not {self.name!r}.")
+        if self.name is not None and (not self.name or "." in self.name):
+            raise ConfigError(f"Table name {self.name!r} is part of a state-dict key: it cannot be empty or hold '.'.")
+        table = "Table" if self.name is None else f"Table {self.name!r}"
+        normalise = functools.partial(object.__setattr__, self)
+        normalise("rows", _integer(f"{table}: rows", self.rows, 1, MAX_ROWS))
+        normalise("dim", _integer(f"{table}: dim", self.dim, 1, MAX_DIM))
+        if self.padding_idx is not None:
+            padding_idx = _integer(f"{table}: padding_idx", self.padding_idx, -self.rows, self.rows - 1)
+            normalise("padding_idx", padding_idx % self.rows)
+        check_choice(f"{table}: pooling", self.pooling, ("sum", "mean"))
+        check_choice(f"{table}: dtype", self.dtype, FLOAT_DTYPES)
+        check_choice(f"{table}: placement", self.placement, ("device",))
+
+
+class TableSpec(NamedTuple):
+    """A table as the ops see it. Its dtype is its tensor's, so that `module.half()` needs no new spec."""
+
+    name: str
+    rows: int
+    dim: int
+    pooling: str
+    padding_idx: int | None
+
+
+class FeatureSpec(NamedTuple):
+    name: str
+    table: int
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Spec:
+    """All that is static about a lookup. Ops take it as `text`; `parse` gives one object per text."""
+
+    tables: tuple[TableSpec, ...]
+    features: tuple[FeatureSpec, ...]
+    pooled: bool
+    output_dtype: torch.dtype
+    bounds_check: str
+    sparse: bool
+
+    def __post_init__(self) -> None:
+        _integer("The number of features", len(self.features), 1, MAX_FEATURES)
+        check_choice("output_dtype", self.output_dtype, FLOAT_DTYPES)
+        check_choice("bounds_check", self.bounds_check, ("error", "warn", "ignore"))
+        check_choice("sparse", self.sparse, (False, True))
+        for table in () if self.pooled else self.tables:
+            if table.dim != self.tables[0].dim:
+                raise ConfigError(
+                    f"An unpooled output has one width, but table {table.name!r} has {table.dim} and "
+                    f"{self.tables[0].name!r} has {self.tables[0].dim}. Use one module for each width."
+                )
+            if table.pooling != "sum":
+                raise ConfigError(f"Table {table.name!r} has pooling={table.pooling!r}, but this lookup does not pool.")
+
+    @functools.cached_property
+    def dims(self) -> tuple[int, ...]:
+        """The width of each feature."""
+        return tuple(self.tables[feature.table].dim for feature in self.features)
+
+    @functools.cached_property
+    def columns(self) -> tuple[int, ...]:
+        """Where each feature starts in a row of pooled output, and last the row's width."""
+        return (0, *itertools.accumulate(self.dims))
+
+    @functools.cached_property
+    def text(self) -> str:
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return json.dumps({"version": _FORMAT_VERSION, **fields}, default=dtype_name, separators=(",", ":"))
+
+    @staticmethod
+    @functools.cache
+    def parse(text: str) -> "Spec":
+        fields = json.loads(text)
+        if (version := fields.pop("version")) != _FORMAT_VERSION:
+            raise ConfigError(f"This lookup was stored in format {version}. Upgrade tbe-inductor to read it.")
+        fields["tables"] = tuple(TableSpec(*table) for table in fields["tables"])
+        fields["features"] = tuple(FeatureSpec(*feature) for feature in fields["features"])
+        fields["output_dtype"] = getattr(torch, fields["output_dtype"])
+        return Spec(**fields)
+
+    def label(self, feature: int) -> str:
+        """Names a feature's table in a message."""
+        name, table = self.features[feature]
+        table_name = self.tables[table].name
+        return f"table {table_name!r}" + ("" if name == table_name else f" (feature {name!r})")

@@ -1,0 +1,18 @@
+"""Kernel text, and its rendering for a variant. Knows nothing of Inductor."""
+
+from .records import Faults, FeatureRecord, TableRecord
+from .render import cpp_types, digest, render
+from .variant import Inputs, Kind, Variant, sort_kinds
+
+__all__ = [
+    "Faults",
+    "FeatureRecord",
+    "Inputs",
+    "Kind",
+    "TableRecord",
+    "Variant",
+    "cpp_types",
+    "digest",
+    "render",
+    "sort_kinds",
+]
