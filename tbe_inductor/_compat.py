@@ -84,7 +84,6 @@ def submodules(module: torch.nn.Module) -> dict[str, Any]:
 
 
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
-    """Ten times as fast as attribute access, which goes through `Module.__getattr__`."""
     return module._parameters
 
 

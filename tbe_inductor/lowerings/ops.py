@@ -9,8 +9,8 @@ from .. import runtime
 from .._compat import V, lowering
 from ..meta import Batch
 from ..ops import library
-from ..runtime.launch import update_variant
-from ..runtime.loader import backend_for, inputs_of
+from ..runtime.update import update_variant
+from ..runtime.loader import backend_for
 from ..spec import Spec
 from ..templates import Inputs, Kind, Variant
 from .node import GeneratedKernel
@@ -24,7 +24,7 @@ def _lowers(op: Any) -> Callable[[Callable[..., Any]], None]:
         def lower(*args: Any, **kwargs: Any) -> Any:
             args += tuple(kwargs[a.name] for a in op._schema.arguments[len(args) :] if a.name in kwargs)
             spec, batch = Spec.parse(args[4]), Batch(*args[:4])
-            inputs = inputs_of(backend_for(args[0].get_device()), batch, spec.output_dtype)
+            inputs = Inputs.of(backend_for(args[0].get_device()), batch, spec.output_dtype)
             return function(spec, batch, inputs, *args[5:])
 
     return register

@@ -12,10 +12,9 @@ from ..errors import ArgumentTypeError, CheckpointError, ConfigError
 from ..meta import Batch
 from ..ops import autograd
 from ..runtime import faults
-from ..runtime.backward import new_handle
 from ..spec import FeatureSpec, Spec, Table, TableSpec
 from .packing import pack
-from .table import EmbeddingTable
+from .table import EmbeddingTable, TableDict
 
 
 class Lookup(nn.Module):
@@ -33,10 +32,7 @@ class Lookup(nn.Module):
         self._spec_text = spec.text
         self._feature_names = tuple(feature.name for feature in spec.features)
         self._dims = spec.dims
-        self.tables = nn.ModuleDict()
-        # Item assignment would refuse a table called "items", "values" or "type", as ModuleDict has such methods.
-        _compat.submodules(self.tables).update({name: EmbeddingTable(name, t, device) for name, t in named.items()})
-        self._handle = new_handle(self.tables)
+        self.tables = TableDict({name: EmbeddingTable(name, table, device) for name, table in named.items()})
 
     def pack(self, features: Mapping[str, tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
         """Builds `(indices, offsets)` from each feature's ids and the lengths of its bags."""
@@ -44,28 +40,19 @@ class Lookup(nn.Module):
 
     def table_weights(self) -> list[Tensor]:
         """The `[rows, dim]` tensor of each table. Write to them in place, under `torch.no_grad()`."""
-        tables = _compat.submodules(self.tables).values()
-        if torch.compiler.is_dynamo_compiling():
-            return [table.weight for table in tables]
-        try:
-            return [_compat.own_parameters(table)["weight"] for table in tables]
-        except KeyError:  # a parametrisation computes the weight
-            return [table.weight for table in tables]
+        return self.tables._weights()
 
     def _look_up(self, batch: Batch) -> Tensor:
         for name, tensor in (("indices", batch.indices), ("offsets", batch.offsets)):
             if not isinstance(tensor, Tensor):
                 raise ArgumentTypeError(f"{name} must be a tensor, not {type(tensor).__name__}. See pack().")
-        weights, handle, rules = self.table_weights(), None, ""
-        if torch.is_grad_enabled() and not _compat.is_exporting():
-            # Under functional_call a weight is not the Parameter that the optimizer trains, and gets a gradient.
-            tables = _compat.submodules(self.tables).values()
-            keys = [t.rule_key if isinstance(w, nn.Parameter) else "" for t, w in zip(tables, weights, strict=True)]
-            if any(keys):
-                handle, rules = self._handle, ",".join(keys)
-        if torch.compiler.is_compiling() or not _compat.is_plain_call(batch.indices):
+        tables = _compat.submodules(self)["tables"]
+        weights = tables._weights()
+        rules = tables._rules(weights) if torch.is_grad_enabled() and not _compat.is_exporting() else ""
+        handle = tables._handle if rules else None
+        if torch.compiler.is_compiling() or not _compat.is_plain_call(*batch[:3], *weights):
             return torch.ops.tbe_inductor.lookup.default(*batch, self._spec_text, weights, handle, rules)
-        return autograd.lookup(Spec.parse(self._spec_text), batch, weights, handle, rules)
+        return autograd.lookup(Spec.parse(self._spec_text), batch, weights, handle, rules, direct=True)
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
         check(self)
@@ -81,13 +68,6 @@ class Lookup(nn.Module):
                     f"{tuple(stored.shape) if isinstance(stored, Tensor) else type(stored)} for it. No table was changed."
                 )
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in super().__getstate__().items() if key != "_handle"}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._handle = new_handle(self.tables)  # with the original's handle, a copy would train the original
 
 
 def check(model: nn.Module) -> None:

@@ -1,11 +1,15 @@
-"""One table of a lookup module."""
+"""A lookup module's tables."""
 
-from typing import Any
+import operator
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from .. import _compat
 from ..memory import empty_table
+from ..runtime.backward import Optimizer, Seats, new_handle
 from ..spec import Table
 
 
@@ -15,6 +19,7 @@ class EmbeddingTable(nn.Module):
     # Set by the optimizer that takes the table over. A graph is specialised on the rule's key, never on the owner.
     owner: Any = None
     rule_key = ""
+    attachments: ClassVar[int] = 0  # of any table, so far
 
     def __init__(self, name: str, table: Table, device: torch.device | str | None) -> None:
         super().__init__()
@@ -29,6 +34,10 @@ class EmbeddingTable(nn.Module):
         if self.padding_idx is not None:
             self.weight[self.padding_idx] = 0
 
+    def attach(self, owner: Any, rule_key: str) -> None:
+        self.owner, self.rule_key = owner, rule_key
+        EmbeddingTable.attachments += 1
+
     def extra_repr(self) -> str:
         rows, dim = self.weight.shape
         return f"{rows}, {dim}, dtype={self.weight.dtype}"
@@ -36,3 +45,69 @@ class EmbeddingTable(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         """As with any module, the original's optimizer does not train a copy. One that is copied along reattaches."""
         return {key: value for key, value in super().__getstate__().items() if key not in ("owner", "rule_key")}
+
+
+class _View(NamedTuple):
+    """What an eager call needs of its tables, kept because a Python loop over them costs more than a small lookup."""
+
+    tables: tuple[EmbeddingTable, ...]
+    attachments: int
+    parameters: list[dict[str, Any]]
+    rules: str
+    shares: dict[str, Mapping[Optimizer, Seats]]
+
+
+class TableDict(nn.ModuleDict):
+    """A module's tables by name, and the handle by which a backward finds their optimizers."""
+
+    _view: _View | None = None
+
+    def __init__(self, tables: Mapping[str, EmbeddingTable] | None = None) -> None:
+        super().__init__()
+        # Item assignment would refuse a table called "items", "values" or "type", as ModuleDict has such methods.
+        _compat.submodules(self).update(tables or {})
+        self._handle = new_handle(self)
+
+    def _weights(self) -> list[Tensor]:
+        if not torch.compiler.is_dynamo_compiling():
+            try:
+                return list(map(operator.itemgetter("weight"), self._current_view().parameters))
+            except KeyError:  # a parametrisation computes a weight
+                pass
+        return [table.weight for table in _compat.submodules(self).values()]
+
+    def _rules(self, weights: list[Tensor]) -> str:
+        """The key of each table's rule, joined; "" if no fused optimizer trains any."""
+        if not torch.compiler.is_dynamo_compiling() and set(map(type, weights)) == {nn.Parameter}:
+            return self._current_view().rules
+        # Under functional_call a weight is not the Parameter that the optimizer trains, and gets a gradient.
+        pairs = zip(_compat.submodules(self).values(), weights, strict=True)
+        return _join([table.rule_key if isinstance(weight, nn.Parameter) else "" for table, weight in pairs])
+
+    def _shares(self, kinds: str) -> Mapping[Optimizer, Seats]:
+        view = self._current_view()
+        if kinds not in view.shares:
+            seats = [table.owner if kind else None for table, kind in zip(view.tables, kinds.split(","), strict=True)]
+            view.shares[kinds] = {
+                optimizer: tuple(seat if seat and seat.optimizer is optimizer else None for seat in seats)
+                for optimizer in dict.fromkeys(seat.optimizer for seat in seats if seat)
+            }
+        return view.shares[kinds]
+
+    def _current_view(self) -> _View:
+        view, tables = self._view, tuple(_compat.submodules(self).values())
+        if view is None or view.attachments != EmbeddingTable.attachments or view.tables != tables:
+            parameters, rules = list(map(_compat.own_parameters, tables)), _join([t.rule_key for t in tables])
+            view = self._view = _View(tables, EmbeddingTable.attachments, parameters, rules, {})
+        return view
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in super().__getstate__().items() if key not in ("_handle", "_view")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._handle = new_handle(self)  # with the original's handle, a copy would train the original
+
+
+def _join(keys: list[str]) -> str:
+    return ",".join(keys) if any(keys) else ""

@@ -2,67 +2,67 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .. import _compat
+from .. import _compat, runtime
 from ..errors import UsageError
 from ..meta import Batch
 from ..rules import GRADIENT
-from ..runtime.launch import encode_kinds
+from ..runtime.update import encode_kinds
 from ..spec import Spec
 from . import library, sparse
 
+_dtype_and_flag = operator.attrgetter("dtype", "requires_grad")
+
+
+class _Call(NamedTuple):
+    spec: Spec
+    batch: Batch
+    weights: Sequence[Tensor]
+    handle: Tensor | None
+    rules: str
+    direct: bool
+
 
 def lookup(
-    spec: Spec, batch: Batch, weights: Sequence[Tensor], handle: Tensor | None = None, rules: str = ""
+    spec: Spec,
+    batch: Batch,
+    weights: Sequence[Tensor],
+    handle: Tensor | None = None,
+    rules: str = "",
+    direct: bool = False,
 ) -> Tensor:
-    """The op's autograd kernel."""
+    """The op's autograd kernel. A `direct` call is one that nothing observes, and it skips the dispatcher."""
+    call = _Call(spec, batch, weights, handle, rules, direct)
     # A trace can be inside a dual level that torch's Python side does not know of.
-    if _compat.in_dual_level() or type(batch.indices) is not Tensor:
-        output = _dual_lookup(spec, batch, weights, handle, rules)
-        if output is not None:
-            return output
-    return _primal_lookup(spec, batch, weights, handle, rules)
+    return _dual_lookup(call) if _compat.in_dual_level() or not direct else _primal_lookup(call)
 
 
-def _primal_lookup(spec: Spec, batch: Batch, weights: Sequence[Tensor], handle: Tensor | None, rules: str) -> Tensor:
-    if torch.is_grad_enabled() and _compat.any_requires_grad(weights, batch.per_sample_weights):
-        return _Lookup.apply((spec, batch, handle, rules), batch.per_sample_weights, *weights)
-    return _below_autograd(spec, batch, weights)
+library.library.impl("lookup", lambda *args: lookup(Spec.parse(args[4]), Batch(*args[:4]), *args[5:]), "Autograd")
 
 
-def _below_autograd(spec: Spec, batch: Batch, weights: Sequence[Tensor]) -> Tensor:
-    with _compat.below_autograd():
-        if _compat.is_plain_call(batch.indices, batch.offsets, batch.per_sample_weights, *weights):
-            return library.eager_lookup(spec, batch, weights)
-        return library.lookup(*batch, spec.text, weights)
-
-
-def _dual_lookup(
-    spec: Spec, batch: Batch, weights: Sequence[Tensor], handle: Tensor | None, rules: str
-) -> Tensor | None:
+def _dual_lookup(call: _Call) -> Tensor:
     """The lookup is linear in the tables and in the per-sample weights, so its tangent is two more lookups."""
-    duals = [forward_ad.unpack_dual(weight, level=0) for weight in weights]
+    duals = [forward_ad.unpack_dual(weight, level=0) for weight in call.weights]
     scales, scale_tangent = None, None
-    if batch.per_sample_weights is not None:
-        scales, scale_tangent = forward_ad.unpack_dual(batch.per_sample_weights, level=0)
+    if call.batch.per_sample_weights is not None:
+        scales, scale_tangent = forward_ad.unpack_dual(call.batch.per_sample_weights, level=0)
     if scale_tangent is None and all(tangent is None for _, tangent in duals):
-        return None
+        return _primal_lookup(call)
 
-    batch, primals = batch._replace(per_sample_weights=scales), [primal for primal, _ in duals]
-    output = _primal_lookup(spec, batch, primals, handle, rules)
-    exact = _for_tangents(spec)
-    terms = []
+    call = call._replace(batch=call.batch._replace(per_sample_weights=scales), weights=[p for p, _ in duals])
+    output, exact, terms = _primal_lookup(call), call._replace(spec=_for_tangents(call.spec)), []
     if any(tangent is not None for _, tangent in duals):
         tangents = [torch.zeros_like(primal) if tangent is None else tangent.contiguous() for primal, tangent in duals]
-        terms.append(_primal_lookup(exact, batch, tangents, None, ""))
+        terms.append(_primal_lookup(exact._replace(weights=tangents, handle=None, rules="")))
     if scale_tangent is not None:
-        terms.append(_primal_lookup(exact, batch._replace(per_sample_weights=scale_tangent), primals, handle, rules))
+        terms.append(_primal_lookup(exact._replace(batch=call.batch._replace(per_sample_weights=scale_tangent))))
     return forward_ad.make_dual(output, functools.reduce(torch.add, terms).to(output.dtype), level=0)
 
 
@@ -72,47 +72,69 @@ def _for_tangents(spec: Spec) -> Spec:
     return Spec.parse(dataclasses.replace(spec, output_dtype=torch.float32, bounds_check="ignore").text)
 
 
+def _primal_lookup(call: _Call) -> Tensor:
+    scales = call.batch.per_sample_weights
+    if torch.is_grad_enabled():
+        routes = _route(tuple(map(_dtype_and_flag, call.weights)), call.rules)
+        if routes.inputs or (scales is not None and scales.requires_grad):
+            return _Lookup.apply(call, routes, scales, *map(call.weights.__getitem__, routes.inputs))
+    return _below_autograd(call)
+
+
+def _below_autograd(call: _Call) -> Tensor:
+    if call.direct:
+        return library.eager_lookup(call.spec, call.batch, call.weights)
+    with _compat.below_autograd():
+        return library.lookup(*call.batch, call.spec.text, call.weights)
+
+
+class _Routes(NamedTuple):
+    fused: str  # the kinds of the tables that a fused optimizer trains, or ""
+    ordinary: str  # the kinds of those that get a gradient, or ""
+    inputs: list[int]  # the tables that autograd is told of
+
+
+@functools.lru_cache(maxsize=1024)
+def _route(tables: tuple[tuple[torch.dtype, bool], ...], rules: str) -> _Routes:
+    dtypes, wanted = zip(*tables, strict=True)
+    keys = rules.split(",") if rules else [""] * len(tables)
+    fused = [key if want else "" for key, want in zip(keys, wanted, strict=True)]
+    ordinary = [GRADIENT.key if want and not key else "" for key, want in zip(keys, wanted, strict=True)]
+    # Each input costs the engine microseconds, and fused tables get no gradient, so the first stands for them all.
+    inputs = [i for i, key in enumerate(ordinary) if key] + [i for i, key in enumerate(fused) if key][:1]
+    return _Routes(*(encode_kinds(dtypes, keys) if any(keys) else "" for keys in (fused, ordinary)), inputs)
+
+
 class _Lookup(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Any, per_sample_weights: Tensor | None, *weights: Tensor) -> Tensor:
-        ctx.spec, batch, ctx.handle, ctx.rules = call
-        ctx.batch_sizes, ctx.weights = batch.batch_sizes, weights
+    def forward(ctx: Any, call: _Call, routes: _Routes, per_sample_weights: Tensor | None, *inputs: Tensor) -> Tensor:
+        ctx.call = call.spec, call.batch.batch_sizes, call.handle, call.direct
+        ctx.routes, ctx.inputs = routes, inputs
         # Only the per-sample weights' gradient reads the rows, so only it is spoilt by an update in between.
-        ctx.save_for_backward(*batch[:3], *(weights if ctx.needs_input_grad[1] else ()))
-        return _below_autograd(ctx.spec, batch, weights)
+        ctx.save_for_backward(*call.batch[:3], *(call.weights if ctx.needs_input_grad[2] else ()))
+        return _below_autograd(call)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if _compat.in_dual_level():
             raise UsageError("A lookup's backward has no tangent. Call backward() after leaving forward-mode AD.")
-        spec, (indices, offsets, per_sample_weights, *saved_weights) = ctx.spec, ctx.saved_tensors
-        batch = Batch(indices, offsets, per_sample_weights, ctx.batch_sizes)
-        fused, ordinary = _split_kinds(tuple([w.dtype for w in ctx.weights]), ctx.rules, ctx.needs_input_grad[2:])
+        (spec, batch_sizes, handle, direct), (fused, ordinary, _) = ctx.call, ctx.routes
+        indices, offsets, per_sample_weights, *weights = ctx.saved_tensors
+        batch, grad = Batch(indices, offsets, per_sample_weights, batch_sizes), grad.resolve_neg()
 
-        grads: list[Tensor | None] = [None] * (1 + len(ctx.weights))
-        with torch.no_grad():
-            if saved_weights:
-                grads[0] = library.weight_grad(*batch, spec.text, saved_weights, grad)
-            if fused:
-                library.update(*batch, spec.text, grad, fused, ctx.handle)
-            if ordinary:
-                results = iter(
-                    (sparse.table_grads if spec.sparse else library.table_grads)(*batch, spec.text, grad, ordinary)
-                )
-                grads[1:] = [next(results) if kind else None for kind in ordinary.split(",")]
+        grads: list[Tensor | None] = [library.weight_grad(*batch, spec.text, weights, grad) if weights else None]
+        if ordinary:
+            grads += (sparse.table_grads if spec.sparse else library.table_grads)(*batch, spec.text, grad, ordinary)
+        if fused:
+            grads.append(None)
+            if direct and _compat.is_plain_call(grad):
+                runtime.submit(None, spec, batch, grad, fused, handle)
+            else:
+                library.update(*batch, spec.text, grad, fused, handle)
         if torch.is_grad_enabled():
-            sources = (grad, per_sample_weights, *ctx.weights)
+            sources = (grad, per_sample_weights, *ctx.inputs)
             grads = [g if g is None else _NoDoubleBackward.apply(g, *sources) for g in grads]
-        return None, *grads
-
-
-@functools.lru_cache(maxsize=1024)
-def _split_kinds(dtypes: tuple[torch.dtype, ...], rules: str, wanted: tuple[bool, ...]) -> tuple[str, str]:
-    """The kinds of the tables that a fused optimizer trains, and of those that get a gradient; "" if none do."""
-    keys = rules.split(",") if rules else [""] * len(dtypes)
-    fused = tuple(key if want else "" for key, want in zip(keys, wanted, strict=True))
-    ordinary = tuple(GRADIENT.key if want and not key else "" for key, want in zip(keys, wanted, strict=True))
-    return encode_kinds(dtypes, fused) if any(fused) else "", encode_kinds(dtypes, ordinary) if any(ordinary) else ""
+        return None, None, *grads
 
 
 class _NoDoubleBackward(torch.autograd.Function):
@@ -125,6 +147,3 @@ class _NoDoubleBackward(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> NoReturn:
         raise UsageError("Double backward through a lookup is not supported. Detach its gradient first.")
-
-
-library.library.impl("lookup", lambda *args: lookup(Spec.parse(args[4]), Batch(*args[:4]), *args[5:]), "Autograd")

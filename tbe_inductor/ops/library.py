@@ -1,6 +1,6 @@
 """Defines the ops. Each has one function that checks and allocates, which is also its fake kernel.
 
-Every op starts with the batch and the spec's text. `kinds` is `runtime.launch.encode_kinds`.
+Every op starts with the batch and the spec's text. `kinds` is `runtime.update.encode_kinds`.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import _compat, meta, runtime
 from ..meta import Batch
-from ..runtime.launch import decode_kinds
+from ..runtime.update import decode_kinds
 from ..runtime.loader import cpu_backend
 from ..spec import Spec
 from ..templates import digest
@@ -49,7 +49,7 @@ def check_backward(spec: Spec, batch: Batch, grad: Tensor, *_: object) -> None:
 
 def _new_output(spec: Spec, batch: Batch, weights: Sequence[Tensor]) -> Tensor:
     meta.check_batch(spec, batch, weights[0].device)
-    return batch.indices.new_empty(meta.output_shape(spec, batch), dtype=spec.output_dtype)
+    return torch.empty(meta.output_shape(spec, batch), dtype=spec.output_dtype, device=batch.indices.device)
 
 
 def _fake_lookup(spec: Spec, batch: Batch, weights: Sequence[Tensor], *_: object) -> Tensor:
@@ -86,6 +86,7 @@ def _fake_table_grads(spec: Spec, batch: Batch, grad: Tensor, kinds: str) -> lis
     return [grad.new_empty(table.rows, table.dim, dtype=kind.dtype) for table, kind in tables if kind]
 
 
+@torch.no_grad()
 def _eager_table_grads(spec: Spec, batch: Batch, grad: Tensor, kinds: str) -> list[Tensor]:
     outputs = _fake_table_grads(spec, batch, grad, kinds)
     runtime.table_grads(None, spec, batch, grad, kinds, outputs)

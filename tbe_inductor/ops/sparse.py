@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..meta import Batch
 from ..runtime import ragged
-from ..runtime.launch import decode_kinds
+from ..runtime.update import decode_kinds
 from ..spec import Spec
 from .library import check_backward, define
 

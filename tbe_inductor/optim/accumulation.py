@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from ..meta import Batch
 from ..rules import SQUARED_NORM
 from ..runtime.backward import Submission, connected
-from ..runtime.launch import prepare_update
-from ..runtime.plan import Trainee
 from ..runtime.ragged import sample_weights
+from ..runtime.update import Gradient, Trainee, UpdatePlan
 
 
 class Accumulator:
@@ -76,14 +75,14 @@ class Accumulator:
         nn.utils.clip_grads_with_norm_(dense, max_norm, total)
         # As a per-sample weight the factor comes after max_gradient's clamp, where the norm was taken.
         factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
-        for position, (gradient, owners) in enumerate(self.kept):
+        for position, (gradient, seats) in enumerate(self.kept):
             weights = sample_weights(gradient.batch) * factor.to(gradient.grad.device, torch.float32)
             batch = gradient.batch._replace(per_sample_weights=weights)
-            self.kept[position] = Submission(gradient._replace(batch=batch, kernel=None), owners)
+            self.kept[position] = Submission(gradient._replace(batch=batch, kernel=None), seats)
         return total
 
 
-def _copy(submission: Submission) -> Any:
+def _copy(submission: Submission) -> Gradient:
     """The caller may refill its ids before `step()`. float32 keeps small gradients when they are unscaled."""
     gradient = submission.gradient
     batch = Batch(*(x.detach().clone() if isinstance(x, Tensor) else x for x in gradient.batch))
@@ -96,12 +95,10 @@ def _copy(submission: Submission) -> Any:
 def _norm(submissions: Sequence[Submission], max_gradients: Mapping[Any, float | None]) -> Tensor:
     """The L2 norm of the tables' gradients, in which a row's terms are summed before they are squared."""
     gradients = [gradient._replace(kinds="", kernel=None) for gradient, _ in submissions]
-    seats = dict.fromkeys(seat for _, owners in submissions for seat in owners if seat)
+    distinct = list(dict.fromkeys(seat for _, seats in submissions for seat in seats if seat))
     squares = gradients[0].grad.new_zeros(1 + sum(gradient.batch.indices.shape[0] for gradient in gradients))
-    steps = squares.new_zeros(len(seats), dtype=torch.int64)
-    trainees = {
-        seat: Trainee(seat.weight, SQUARED_NORM, step, [squares], 0, (float(max_gradients[seat] or math.inf),))
-        for seat, step in zip(seats, steps, strict=True)
-    }
-    prepare_update(gradients, [[seat and trainees[seat] for seat in owners] for _, owners in submissions])()
+    steps = squares.new_zeros(len(distinct), dtype=torch.int64)
+    trainees = {s: Trainee(s.weight, SQUARED_NORM, steps[i], [squares], group=i) for i, s in enumerate(distinct)}
+    plan = UpdatePlan(gradients, [list(map(trainees.get, seats)) for _, seats in submissions])
+    plan.prepare(gradients, [[float(max_gradients[seat] or math.inf)] for seat in distinct])()
     return squares.sum().sqrt()

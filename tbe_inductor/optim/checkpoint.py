@@ -16,13 +16,13 @@ FORMAT_VERSION = 1
 
 
 def header(optimizer: "FusedOptimizer") -> dict[str, Any]:
-    for seat in optimizer._seats:
+    for seat in optimizer._roster.seats:
         seat.state()  # catches up with a table that was moved or replaced
     return {
         "format_version": FORMAT_VERSION,
         "optimizer": type(optimizer).__name__,
-        "tables": [(seat.name, *seat.weight.shape) for seat in optimizer._seats],
-        "seed": optimizer._seed,
+        "tables": [(seat.name, *seat.weight.shape) for seat in optimizer._roster.seats],
+        "seed": optimizer._roster.seed,
     }
 
 
@@ -60,7 +60,7 @@ def check(optimizer: "FusedOptimizer", stored: Mapping[str, Any]) -> list[tuple[
             raise _refusal(f"an option of its parameter groups is missing or wrong: {error}") from error
 
     pairs = []
-    for seat in optimizer._seats:
+    for seat in optimizer._roster.seats:
         for key, tensor in own["state"][seat.number].items():
             found = stored["state"].get(seat.number, {}).get(key)
             if (

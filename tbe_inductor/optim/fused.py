@@ -8,15 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import ArgumentTypeError, ConfigError, UsageError
-from ..rules import Rule, State
+from ..rules import State
 from ..runtime import faults
-from ..runtime.backward import Submission, prepare_updates
-from ..runtime.plan import Trainee
+from ..runtime.backward import Submission
 from ..spec import check_choice
 from . import checkpoint, settings
 from .accumulation import Accumulator
 from .ownership import Seat, as_list, by_weight, find_tables
-from .tracing import check_declarations, trace_rule
+from .roster import Roster
+from .tracing import check_declarations
 
 
 class FusedOptimizer(torch.optim.Optimizer):
@@ -77,15 +77,13 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._options = tuple(options)
         self._excluded = find_tables(exclude)
         self._accumulator = None if in_backward else Accumulator()
-        self._rules: dict[tuple[settings.Shape, int, bool], Rule] = {}
-        self._seats: list[Seat] = []
-        self._seed: int | None = None
+        self._roster = Roster(self)
         self._constructed = False
         groups = as_list(params)
         super().__init__(
             groups if groups and all(isinstance(g, dict) for g in groups) else [{"params": groups}], options
         )
-        self._take(self._seats)
+        self._roster.take(self._roster.seats)
         self._constructed = True
 
     def update(self, weight: Tensor, grad: Tensor, state: SimpleNamespace, hyper: SimpleNamespace) -> Tensor:
@@ -109,18 +107,18 @@ class FusedOptimizer(torch.optim.Optimizer):
             raise ConfigError(
                 f"{type(self).__name__} found no table of a tbe.EmbeddingBags or tbe.Embeddings to train."
             )
-        taken = {id(seat.weight) for seat in self._seats}
+        taken = {id(seat.weight) for seat in self._roster.seats}
         if twice := [seat.name for seat in seats if id(seat.weight) in taken]:
             raise ConfigError(f"The tables {twice} are in two parameter groups. List each table in one.")
         group = {**self.defaults, **param_group, "params": [seat.weight for seat in seats]}
         shape = settings.read(group, self._options).shape
-        for number, seat in enumerate(seats, len(self._seats)):
+        for number, seat in enumerate(seats, len(self._roster.seats)):
             seat.number = number
-            self._rule(shape, seat.weight)
+            self._roster.rule(shape, seat.weight)
         super().add_param_group(group)
-        self._seats += seats
+        self._roster.seats += seats
         if self._constructed:
-            self._take(seats)
+            self._roster.take(seats)
 
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -129,13 +127,13 @@ class FusedOptimizer(torch.optim.Optimizer):
         scaler = {name: vars(self).pop(name) for name in ("grad_scale", "found_inf") if name in vars(self)}
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        if lost := [seat.name for seat in self._seats if not seat.is_held()]:
+        if lost := self._roster.lost:
             raise UsageError(f"A newer optimizer has taken over the tables {lost}. Step that one, or use exclude=.")
-        self._refuse_dense_gradients(self._seats, changed=self._accumulator is None)
+        self._roster.refuse_dense_gradients(changed=self._accumulator is None)
         if self._accumulator is not None:
             with torch.no_grad():
                 if kept := self._accumulator.ready(**scaler):
-                    self._prepare(kept)()
+                    self._roster.prepare(kept)()
             self._accumulator.clear()
         elif scaler:
             raise UsageError(
@@ -150,8 +148,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         """Drops the gradients kept by `in_backward=False`."""
         if self._accumulator is not None:
             self._accumulator.clear()
-        for seat in self._seats:
-            seat.weight.grad = None
+        for seat in self._roster.with_gradients():
+            seat.tables[0].weight.grad = None
 
     @torch.compiler.disable
     @torch.no_grad()
@@ -161,11 +159,11 @@ class FusedOptimizer(torch.optim.Optimizer):
             raise UsageError("clip_grad_norm_ needs in_backward=False, as backward() has changed the tables by now.")
         if not max_norm >= 0:
             raise ConfigError(f"max_norm must be 0 or more, not {max_norm}.")
-        limits = {seat: self.param_groups[seat.group]["max_gradient"] for seat in self._seats}
+        limits = {seat: self.param_groups[seat.group]["max_gradient"] for seat in self._roster.seats}
         return self._accumulator.clip(max_norm, as_list(dense_parameters), limits)
 
     def state_dict(self) -> dict[str, Any]:
-        faults.synchronise(seat.weight for seat in self._seats)
+        faults.synchronise(self._roster.weights())
         header = checkpoint.header(self)
         with checkpoint.without_probe(self):
             return {**header, **super().state_dict()}
@@ -176,75 +174,34 @@ class FusedOptimizer(torch.optim.Optimizer):
         state = self.state
         with checkpoint.without_probe(self):
             super().load_state_dict({"state": {}, "param_groups": state_dict["param_groups"]})
-        self.state, self._seed = state, state_dict["seed"]
+        self.state, self._roster.seed = state, state_dict["seed"]
         with torch.no_grad():
             for own, stored in copies:
                 own.copy_(stored)
 
     def __getstate__(self) -> dict[str, Any]:
-        # `step` is a scheduler's wrapper around this instance; rules are found by key, so a new process traces anew.
-        own = {
-            name: value for name, value in vars(self).items() if name != "step" and not name.startswith("_optimizer_")
-        }
-        return {**own, "_rules": {}}
+        # `step` is a scheduler's wrapper around this instance. Rules and plans are good for one process only.
+        own = {k: v for k, v in vars(self).items() if k != "step" and not k.startswith("_optimizer_")}
+        return {**own, "_roster": (self._roster.seats, self._roster.seed), "param_groups": self._groups_without_probe()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if "_seats" in state:  # load_state_dict comes here too
-            self._take(self._seats)
+        if "_roster" in state:  # load_state_dict comes here too
+            self._roster = Roster(self, *state["_roster"])
+            self._roster.take(self._roster.seats)
 
-    def receive(self, submissions: Sequence[Submission]) -> Callable[[], None]:
-        """Called at the end of a backward pass, with the lookups that trained this optimizer's tables. Not public."""
-        mine = [s._replace(owners=[o if o and o.optimizer is self else None for o in s.owners]) for s in submissions]
-        self._refuse_dense_gradients([seat for s in mine for seat in s.owners if seat], changed=False)
+    def _groups_without_probe(self) -> list[dict[str, Any]]:
+        with checkpoint.without_probe(self):
+            return [{**group, "params": list(group["params"])} for group in self.param_groups]
+
+    def _receive(self, submissions: Sequence[Submission]) -> Callable[[], None]:
+        self._roster.refuse_dense_gradients(changed=False)
         if self._accumulator is None:
-            return self._prepare(mine)
-        return self._accumulator.prepare_keep(mine, self.param_groups[0])
-
-    def _prepare(self, submissions: Sequence[Submission]) -> Callable[[], None]:
-        if self._seed is None:
-            self._seed = torch.initial_seed()  # drawing one would shift the random numbers that the model gets
-        seed, groups = self._seed, [settings.read(group, self._options) for group in self.param_groups]
-        names = [name for name, _ in self._declared_state]
-        rules: dict[tuple[int, int, torch.dtype], Rule] = {}
-
-        def trainee(seat: Seat) -> Trainee:
-            state, weight, (shape, values) = seat.state(), seat.weight, groups[seat.group]
-            key = (seat.group, weight.shape[1], weight.dtype)
-            rule = rules.get(key) or rules.setdefault(key, self._rule(shape, weight))
-            if rule.key != seat.tables[0].rule_key and seat.is_held():  # the group or the dtype has changed
-                seat.take(rule)
-            salted = (seed * 0x2545F4914F6CDD1D + seat.number * 0x9FB21C651E98DF25) % 2**63
-            return Trainee(weight, rule, state["step"], [state[name] for name in names], salted, values)
-
-        return prepare_updates(submissions, trainee)
-
-    def _rule(self, shape: settings.Shape, weight: Tensor) -> Rule:
-        key = (shape, weight.shape[1], weight.dtype != torch.float32)
-        if key not in self._rules:
-            self._rules[key] = trace_rule(self, *key)
-        return self._rules[key]
-
-    def _take(self, seats: Sequence[Seat]) -> None:
-        for seat in seats:
-            seat.state()
-        shapes = [settings.read(group, self._options).shape for group in self.param_groups]
-        for seat in seats:
-            seat.take(self._rule(shapes[seat.group], seat.weight))
-            seat.weight.grad = None
+            return self._roster.prepare(submissions)
+        return self._accumulator.prepare_keep(submissions, self.param_groups[0])
 
     def _refuse_unknown(self, given: Iterable[str], known: Sequence[str]) -> None:
         if unknown := [name for name in given if name not in known]:
             raise ArgumentTypeError(
                 f"{type(self).__name__} has no option {unknown[0]!r} here. It takes {', '.join(known)}."
-            )
-
-    @staticmethod
-    def _refuse_dense_gradients(seats: Iterable[Any], changed: bool) -> None:
-        if dense := [seat.name for seat in seats if seat.weight.grad is not None]:
-            raise UsageError(
-                f"The tables {dense} got a gradient from outside their lookup, such as a tied layer or a penalty on all "
-                "parameters, which a fused optimizer cannot apply. Use weight_decay=, detach() them there, or exclude= "
-                "them and train them with torch.optim. "
-                + ("backward() may have changed tables without it." if changed else "No table was changed.")
             )

@@ -10,7 +10,6 @@ from .. import _compat
 from ..errors import ArgumentTypeError, ConfigError
 from ..memory import empty_table
 from ..modules import EmbeddingTable
-from ..rules import Rule
 
 if TYPE_CHECKING:
     from .fused import FusedOptimizer
@@ -23,10 +22,6 @@ class Seat:
         self.optimizer, self.group, self.tables = optimizer, group, tables
         self.name, self.weight = tables[0].name, tables[0].weight
         self.number = 0  # among the optimizer's seats
-
-    def take(self, rule: Rule) -> None:
-        for table in self.tables:
-            table.owner, table.rule_key = self, rule.key
 
     def is_held(self) -> bool:
         return all(table.owner is self for table in self.tables)

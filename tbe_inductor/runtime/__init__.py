@@ -3,7 +3,8 @@
 from ..meta import Batch
 from ..spec import Spec
 from .backward import submit
-from .launch import lookup, table_grads, weight_grad
 from .loader import Kernel, load_triton
+from .lookups import lookup, weight_grad
+from .update import table_grads
 
 __all__ = ["Batch", "Kernel", "Spec", "load_triton", "lookup", "submit", "table_grads", "weight_grad"]

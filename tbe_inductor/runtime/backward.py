@@ -7,7 +7,7 @@ else in the pass therefore sees the rows as they were, and a pass that raises ch
 
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -18,32 +18,39 @@ from ..errors import UsageError
 from ..meta import Batch
 from ..spec import Spec
 from . import passes
-from .launch import Gradient, decode_kinds, prepare_update
 from .loader import Kernel
-from .plan import Trainee
+from .update import Gradient
 
-
-class Optimizer(Protocol):
-    def receive(self, submissions: Sequence["Submission"]) -> Callable[[], None]:
-        """Does all that can fail, and returns what applies or keeps the gradients of this optimizer's tables."""
+# For each table of a lookup: what one optimizer knows it by, or None if that optimizer is not to update it.
+Seats = tuple[Any, ...]
 
 
 class Submission(NamedTuple):
     gradient: Gradient
-    owners: list[Any]  # each table's `owner`, which has an `optimizer`; None if this call does not train it
+    seats: Seats
+
+
+class Optimizer(Protocol):
+    def _receive(self, submissions: Sequence[Submission]) -> Callable[[], None]:
+        """Does all that can fail, and returns what applies or keeps the gradients."""
+
+
+class Tables(Protocol):
+    def _shares(self, kinds: str) -> Mapping[Optimizer, Seats]:
+        """The tables that have a kind, by the optimizer that owns them."""
 
 
 _numbers = itertools.count(1)
-_containers: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
+_tables: weakref.WeakValueDictionary[int, Tables] = weakref.WeakValueDictionary()
 
 
-def new_handle(tables: torch.nn.Module) -> Tensor:
-    """A tensor by which a graph names `tables`, whose children are a lookup's tables.
+def new_handle(tables: Tables) -> Tensor:
+    """A tensor by which a graph names `tables`.
 
-    It is an input and not a constant, so one graph serves every instance; it is read by value, as Inductor may copy it.
+    It is an input and not a constant, so one graph serves every instance. It is read by value: Inductor may copy it.
     """
     number = next(_numbers)
-    _containers[number] = tables
+    _tables[number] = tables
     with torch.inference_mode(False):
         handle = torch.tensor(number, device="cpu")
     vars(handle)["tables"] = tables  # an outstanding backward keeps its tables alive
@@ -51,55 +58,39 @@ def new_handle(tables: torch.nn.Module) -> Tensor:
 
 
 def submit(kernel: Kernel | None, spec: Spec, batch: Batch, grad: Tensor, kinds: str, handle: Tensor) -> None:
-    tables = _compat.submodules(_containers[int(handle)]).values()
-    owners = [table.owner if kind else None for table, kind in zip(tables, decode_kinds(spec, kinds), strict=True)]
-    submission = Submission(Gradient(spec, batch, grad, kinds, kernel), owners)
-    passes.defer(_finish, (submission, _versions(submission.gradient)))
+    gradient = Gradient(spec, batch, grad, kinds, kernel)
+    passes.defer(_finish, (gradient, _tables[handle.tolist()]._shares(kinds), _versions(gradient)))  # type: ignore[index]
 
 
-def connected(submissions: Sequence[Submission]) -> list[list[Submission]]:
+def connected(submissions: Sequence[Submission]) -> list[Sequence[Submission]]:
     """Groups submissions so that no two groups train the same table."""
-    groups: list[tuple[set[Any], list[Submission]]] = []
+    if len(submissions) == 1:
+        return [submissions]
+    groups: list[tuple[set[Hashable], list[Submission]]] = []
     for submission in submissions:
-        owners, members = set(submission.owners) - {None}, []
-        for group in [group for group in groups if not owners.isdisjoint(group[0])]:
+        seats, members = set(submission.seats) - {None}, []
+        for group in [group for group in groups if not seats.isdisjoint(group[0])]:
             groups.remove(group)
-            owners |= group[0]
+            seats |= group[0]
             members += group[1]
-        groups.append((owners, [*members, submission]))
+        groups.append((seats, [*members, submission]))
     return [members for _, members in groups]
 
 
-def prepare_updates(submissions: Sequence[Submission], trainee_of: Callable[[Any], Trainee]) -> Callable[[], None]:
-    """Does all that can fail, and returns the launches: one for each set of lookups that share tables."""
-    owners = dict.fromkeys([owner for submission in submissions for owner in submission.owners if owner])
-    trainees = {owner: trainee_of(owner) for owner in owners}
-    launches = [
-        prepare_update([s.gradient for s in group], [list(map(trainees.get, s.owners)) for s in group])
-        for group in connected(submissions)
-    ]
-
-    def launch_all() -> None:
-        for launch in launches:
-            launch()
-
-    return launch_all
-
-
 def _versions(gradient: Gradient) -> list[int]:
-    return [_compat.version(tensor) for tensor in (gradient.grad, *gradient.batch) if isinstance(tensor, Tensor)]
+    return [_compat.version(tensor) for tensor in (gradient.grad, *gradient.batch[:3]) if tensor is not None]
 
 
-def _finish(items: list[tuple[Submission, list[int]]]) -> None:
-    shares: dict[Optimizer, list[Submission]] = {}
-    for submission, versions in items:
-        if _versions(submission.gradient) != versions:
+def _finish(items: list[tuple[Gradient, Mapping[Optimizer, Seats], list[int]]]) -> None:
+    by_optimizer: dict[Optimizer, list[Submission]] = {}
+    for gradient, shares, versions in items:
+        if _versions(gradient) != versions:
             raise UsageError(
                 "A lookup's ids or output gradient were changed in place during backward(), before the update read "
                 "them. No table was changed. Make the hook that does this work on a copy."
             )
-        for optimizer in dict.fromkeys([owner.optimizer for owner in submission.owners if owner]):
-            shares.setdefault(optimizer, []).append(submission)
+        for optimizer, seats in shares.items():
+            by_optimizer.setdefault(optimizer, []).append(Submission(gradient, seats))
     with torch.no_grad():
-        for commit in [optimizer.receive(share) for optimizer, share in shares.items()]:
+        for commit in [optimizer._receive(submissions) for optimizer, submissions in by_optimizer.items()]:
             commit()

@@ -6,12 +6,12 @@ to pinned memory in the background, and whichever later call finds it there rais
 
 import warnings
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-from ..errors import IdError, IdWarning, OffsetsError
+from ..errors import IdError, IdWarning, OffsetsError, UsageError
 from ..spec import Spec
 from ..templates import Faults
 
@@ -24,7 +24,7 @@ def is_asynchronous(device: torch.device) -> bool:
     return device.type != "cpu"
 
 
-def raise_errors(faults: Faults, spec: Spec) -> None:
+def _raise_errors(faults: Faults, spec: Spec) -> None:
     if faults.bad_offsets:
         raise OffsetsError(_describe_offsets(faults, spec))
     if faults.bad_ids and spec.bounds_check == "error":
@@ -32,6 +32,15 @@ def raise_errors(faults: Faults, spec: Spec) -> None:
             f"{_describe_id(faults, spec)}. Fix the ids or enlarge the table; "
             'bounds_check="warn" or "ignore" reads such ids as zero rows.'
         )
+
+
+def raise_after_backward(record: Tensor, specs: Sequence[Spec]) -> None:
+    """Raises a backward kernel's fault. On a GPU the forward has recorded the same one, for a later call to raise."""
+    if is_asynchronous(record.device) or not any(fields := record.tolist()):
+        return
+    if len(specs) > 1:
+        raise UsageError("The ids or offsets of a lookup were overwritten before its backward. No table was changed.")
+    _raise_errors(Faults(*fields), specs[0])
 
 
 class Log:
@@ -76,7 +85,7 @@ class Log:
         if not any(fields):
             return
         faults = Faults(*fields)
-        raise_errors(faults, self.spec)
+        _raise_errors(faults, self.spec)
         if not self.warned:
             self.warned = True
             message = f"{_describe_id(faults, self.spec)}. Such ids read as zero rows; this module will not warn again."

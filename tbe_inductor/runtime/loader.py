@@ -30,19 +30,18 @@ def cpu_backend() -> str:
 
 
 def backend_for(device: torch.device) -> str:
-    if device.type == "cuda":
+    if (kind := device.type) == "cuda":
         return "triton"
-    if device.type != "cpu":
-        raise SetupError(f"There are no kernels for {device.type} tensors. Move the module to a CPU or a CUDA device.")
+    if kind != "cpu":
+        raise SetupError(f"There are no kernels for {kind} tensors. Move the module to a CPU or a CUDA device.")
     backend = cpu_backend()
     if backend == "triton" and os.environ.get("TRITON_INTERPRET") != "1":
         raise SetupError("TBE_BACKEND=triton runs CPU tensors in Triton's interpreter. Set TRITON_INTERPRET=1 too.")
     return backend
 
 
-def inputs_of(backend: str, batch: Batch, dense_dtype: torch.dtype) -> Inputs:
-    weighted, ragged = batch.per_sample_weights is not None, batch.batch_sizes is not None
-    return Inputs(backend, batch.indices.dtype, batch.offsets.dtype, dense_dtype, weighted, ragged)
+def inputs_of(kernel: Kernel | None, batch: Batch, dense_dtype: torch.dtype) -> Inputs:
+    return Inputs.of(kernel.backend if kernel else backend_for(batch.indices.device), batch, dense_dtype)
 
 
 def require_cpp_toolchain() -> None:

@@ -1,40 +1,27 @@
-"""The records that tell a kernel where its tables are. They are built once, and kept while the tensors stay put."""
+"""The records that tell a kernel where its tables are, and the call of a kernel with them."""
 
-import collections
+import contextlib
 import functools
-import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import _compat
 from ..errors import ShapeError
-from ..meta import check_table, check_tables
-from ..rules import Rule
-from ..spec import Spec, dtype_name
-from ..templates import FeatureRecord, Inputs, Kind, TableRecord, Variant, sort_kinds
-
-
-class Trainee(NamedTuple):
-    """A table with all that an update of it needs."""
-
-    weight: Tensor
-    rule: Rule
-    step: Tensor
-    state: Sequence[Tensor] = ()
-    seed: int = 0
-    hyperparameters: tuple[float, ...] = ()
-
-
-def on_device(values: object, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
+from ..meta import Batch
+from ..spec import Spec
+from ..templates import FeatureRecord, Inputs, Kind, Variant, sort_kinds
+from .loader import Kernel, load
+from .ragged import locate_bags, on_device
 
 
 class Plan:
-    """The features of `specs`, in order. `tables[s][i]` is the i-th table of `specs[s]`, as a position in `weights`."""
+    """The features of `specs`, in order. `tables[s][i]` is the i-th table of `specs[s]`, as a position in `weights`.
+
+    A plan holds addresses and no tensor of a table. Whoever keeps one checks that the tables have not moved.
+    """
 
     def __init__(
         self,
@@ -47,7 +34,7 @@ class Plan:
         self.specs = specs
         self.device = weights[0].device
         self.kinds = sort_kinds([*kinds, *more_kinds])
-        self.table_alignment = _alignment(weights)
+        self.table_alignment = alignment(weights)
         self._variants: dict[tuple[str, Inputs], Variant] = {}
         self._column_alignment = math.gcd(8, *(dim for spec in specs for dim in spec.dims))
 
@@ -66,7 +53,7 @@ class Plan:
                     id_stride=0 if spec.pooled else table.dim,
                 )
                 records.append(record)
-        self.features = on_device(records, torch.int64, self.device)
+        self.features, self.T = on_device(records, torch.int64, self.device), len(records)
 
     def variant(self, op: str, inputs: Inputs) -> Variant:
         if (op, inputs) not in self._variants:
@@ -77,103 +64,55 @@ class Plan:
         """A number of elements that divides the offset of every row in the output, or in its gradient."""
         return math.gcd(self._column_alignment, stride)
 
-
-class UpdatePlan(Plan):
-    """Adds the tables' records, ordered by kind so that each kind has one span of tables and one of keys."""
-
-    def __init__(
+    def bind(
         self,
-        specs: Sequence[Spec],
-        tables: Sequence[Sequence[int | None]],
-        trainees: Sequence[Trainee],
-        more_kinds: Iterable[Kind],
-    ) -> None:
-        for spec, positions in zip(specs, tables, strict=True):
-            for table, position in zip(spec.tables, positions, strict=True):
-                if position is not None:
-                    check_table(table, trainees[position].weight, trainees[0].weight.device)
-                    _check_state(table.name, trainees[position])
+        kernel: Kernel | None,
+        variant: Variant,
+        batches: Sequence[Batch],
+        batch: Batch,
+        dense: Tensor,
+        **arguments: Any,
+    ) -> Callable[[], None]:
+        """The launch of `variant` on `batch`, which is all of `batches`, with `dense` as output or its gradient."""
+        function = kernel.function if kernel else load(variant)
+        indices, offsets, per_sample_weights, _ = batch
+        arguments.update(
+            features=self.features,
+            indices=indices.contiguous(),
+            offsets=offsets.contiguous(),
+            T=self.T,
+            bags=offsets.numel() - 1,
+            N=indices.numel(),
+            stride=dense.stride()[0],
+        )
+        if per_sample_weights is not None:
+            arguments["per_sample_weights"] = per_sample_weights.contiguous()
+        if variant.inputs.ragged:
+            arguments.update(locate_bags(list(zip(self.specs, batches, strict=True))))
+        values = map(arguments.__getitem__, variant.parameters)
+        if variant.inputs.backend == "triton":
+            return functools.partial(self._launch_triton, function, *values)
+        torch.get_num_threads()  # in a new thread, this is what applies torch's thread count to OpenMP
+        return functools.partial(function, *values)
 
-        kinds = [Kind(t.weight.shape[1], t.weight.dtype, t.rule) for t in trainees]
-        ranks = {kind: rank for rank, kind in enumerate(sort_kinds(kinds))}
-        self.order = sorted(range(len(trainees)), key=lambda position: ranks[kinds[position]])
-        moved = {old: new for new, old in enumerate(self.order)}
-        trainees, kinds = [trainees[old] for old in self.order], [kinds[old] for old in self.order]
-        tables = [[None if old is None else moved[old] for old in positions] for positions in tables]
-        super().__init__(specs, tables, [t.weight for t in trainees], kinds, more_kinds)
-
-        slots = max(len(kind.rule.state) for kind in self.kinds if kind.rule)
-        first_rows = [0, *itertools.accumulate(t.weight.shape[0] for t in trainees)]
-        records = [
-            [
-                *TableRecord(t.step.data_ptr(), t.seed, first),
-                *map(Tensor.data_ptr, t.state),
-                *[0] * (slots - len(t.state)),
-            ]
-            for t, first in zip(trainees, first_rows, strict=False)
-        ]
-        self.tables = on_device(records, torch.int64, self.device)
-        self.table_alignment = _alignment([tensor for t in trainees for tensor in (t.weight, *t.state)])
-        self.key_dtype = torch.int32 if first_rows[-1] < 2**31 else torch.int64
-        self.spans = []
-        for kind in ranks:
-            first, end = kinds.index(kind), kinds.index(kind) + kinds.count(kind)
-            self.spans.append((self.kinds.index(kind), range(first, end), range(first_rows[first], first_rows[end])))
+    def _launch_triton(self, function: Callable[..., None], *values: Any) -> None:
+        with torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext():
+            function(*values, self)
 
 
-def lookup_plan(spec: Spec, weights: Sequence[Tensor]) -> Plan:
-    def build() -> Plan:
-        check_tables(spec, weights)
-        return Plan([spec], [range(len(weights))], weights, [Kind(w.shape[1], w.dtype) for w in weights])
-
-    return _cached(spec, weights, build)
-
-
-def update_plan(
-    specs: Sequence[Spec], trainees: Sequence[Sequence[Trainee | None]], more_kinds: tuple[Kind, ...]
-) -> tuple[UpdatePlan, list[Trainee]]:
-    """The plan, and its tables in order. A trainee that several specs or names share is one table."""
-    distinct = list({id(t): t for of_spec in trainees for t in of_spec if t is not None}.values())
-    positions = {id(t): position for position, t in enumerate(distinct)}
-    tables = tuple(tuple(map(positions.get, map(id, of_spec))) for of_spec in trainees)
-    key = (tuple(specs), tables, more_kinds, tuple([(t.rule, t.seed) for t in distinct]))
-    tensors = [tensor for t in distinct for tensor in (t.weight, t.step, *t.state)]
-    plan = _cached(key, tensors, lambda: UpdatePlan(specs, tables, distinct, more_kinds))
-    assert isinstance(plan, UpdatePlan)
-    return plan, [distinct[position] for position in plan.order]
-
-
-def _cached(key: Hashable, tensors: Sequence[Tensor], build: Callable[[], Plan]) -> Plan:
-    # An address can be reused by a tensor of another shape, hence the guard. It also tells grad modes apart.
-    candidates = _candidates(key, tuple(map(Tensor.data_ptr, tensors)))
-    for guard, plan in tuple(candidates):
-        if guard(*tensors):
-            return plan
-    plan = build()
-    candidates.appendleft((_compat.tensor_guard(tensors), plan))
-    return plan
-
-
-@functools.lru_cache(maxsize=512)
-def _candidates(key: Hashable, addresses: tuple[int, ...]) -> collections.deque[tuple[Callable[..., bool], Plan]]:
+def alignment(tensors: Sequence[Tensor]) -> int:
+    """A number of bytes, 16 at most, that divides every tensor's address."""
+    addresses = list(map(Tensor.data_ptr, tensors))
     if 0 in addresses:
         raise ShapeError("A table or its state has no memory. Call to_empty() on a module from the meta device.")
-    return collections.deque(maxlen=8)
+    return math.gcd(16, *addresses)
 
 
-def _alignment(tensors: Sequence[Tensor]) -> int:
-    return math.gcd(16, *map(Tensor.data_ptr, tensors))
-
-
-def _check_state(name: str, trainee: Trainee) -> None:
-    weight = trainee.weight
-    expected = [("step", trainee.step, torch.int64, weight.shape[:0])]
-    if trainee.rule.new_weight is not None:
-        for (key, rowwise), tensor in zip(trainee.rule.state, trainee.state, strict=True):
-            expected.append((key, tensor, torch.float32, weight.shape[:1] if rowwise else weight.shape))
-    for key, tensor, dtype, shape in expected:
-        if (tensor.dtype, tensor.shape, tensor.device) != (dtype, shape, weight.device) or not tensor.is_contiguous():
-            raise ShapeError(
-                f"The optimizer's state {key!r} of table {name!r} must be a contiguous {dtype_name(dtype)} tensor of "
-                f"shape {tuple(shape)} on {weight.device}. Write to it in place, or use load_state_dict()."
-            )
+def with_adjacent_columns(grad: Tensor) -> Tensor:
+    """Kernels take any row stride, so neither a slice of a wider gradient nor an expanded one is copied whole."""
+    strides = grad.stride()
+    if len(strides) == 2 and strides[1] == 1:
+        return grad
+    if len(strides) == 2 and strides[0] == 0:
+        return grad[:1].contiguous().expand_as(grad)
+    return grad.contiguous()

@@ -12,7 +12,11 @@ from torch import Tensor
 from ..errors import ShapeError
 from ..meta import Batch, info_B_num_bits, output_shape
 from ..spec import MAX_IDS, Spec
-from .plan import on_device
+
+
+def on_device(values: object, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Sends host values to the device, without waiting for it."""
+    return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
 
 
 def locate_bags(calls: Sequence[tuple[Spec, Batch]]) -> dict[str, Tensor]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..meta import info_B_num_bits
+from ..meta import Batch, info_B_num_bits
 from ..rules import Rule
 from ..spec import Spec, dtype_name
 
@@ -34,6 +34,11 @@ class Inputs(NamedTuple):
     dense_dtype: torch.dtype  # of the lookup's output, or of its gradient
     weighted: bool
     ragged: bool  # features differ in their number of bags, so that tables locate each bag
+
+    @staticmethod
+    def of(backend: str, batch: Batch, dense_dtype: torch.dtype) -> "Inputs":
+        indices, offsets, weights, batch_sizes = batch
+        return Inputs(backend, indices.dtype, offsets.dtype, dense_dtype, weights is not None, batch_sizes is not None)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
