@@ -33,8 +33,9 @@ def verify(contender: Contender, scenario: Scenario, indices: Tensor, offsets: T
 
     contender.step(arguments, grad)
     for weight, (touched, before, change) in zip(contender.weights, updates, strict=True):
-        # A peer that adds a hot row's terms one by one, in float16, loses much of each.
-        _compare(contender, "step", weight.detach()[touched] - before, change, 10 * tolerance)
+        # A peer that adds a hot row's terms one by one, in float16, loses much of each; SparseAdam places eps
+        # differently.
+        _compare(contender, "step", weight.detach()[touched] - before, change, max(10 * tolerance, 1e-2))
 
 
 def _first_step(rule: str, grad: Tensor) -> Tensor:

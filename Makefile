@@ -1,0 +1,37 @@
+# Every target sets up its own virtual environment.
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch>=2.11,<2.15
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-oldest benchmark compiler
+
+demo: $(VENV)/.installed
+	$(BIN)/python -m tbe_inductor demo
+
+test: $(VENV)/.installed-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest -n 2
+
+# The suite on the oldest torch that is supported. Lint and types are checked against the newest only.
+test-oldest:
+	$(MAKE) VENV=.venv-oldest TORCH='torch==2.11.*' .venv-oldest/.installed-test
+	.venv-oldest/bin/pytest -n 2
+
+benchmark: $(VENV)/.installed-fbgemm
+	$(BIN)/python -m benchmarks $(ARGS)
+
+compiler:
+	@command -v $${CXX:-g++} >/dev/null || command -v clang++ >/dev/null || { \
+		echo "No C++ compiler was found. Install one (Debian or Ubuntu: apt install g++), or name it in CXX."; exit 1; }
+
+$(VENV)/.installed: pyproject.toml | compiler
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install '$(TORCH)' -e .
+	touch $@
+
+$(VENV)/.installed-%: $(VENV)/.installed
+	$(BIN)/pip install '$(TORCH)' -e '.[$*]'
+	touch $@

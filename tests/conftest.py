@@ -1,0 +1,53 @@
+import os
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    # Triton reads this once, when it is imported.
+    os.environ["TRITON_INTERPRET"] = "1"
+os.environ.pop("TBE_BACKEND", None)
+
+pytest.register_assert_rewrite("tests.rig")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.keywords and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True)
+def _fresh_start():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+
+
+def select_backend(name, monkeypatch):
+    """Returns the device on which this back end runs."""
+    if name == "interpreter":
+        if HAS_GPU:
+            pytest.skip("Triton runs on the GPU in this process")
+        pytest.importorskip("triton")
+        monkeypatch.setenv("TBE_BACKEND", "triton")
+    return "cuda" if name == "gpu" else "cpu"
+
+
+GPU = pytest.param("gpu", marks=pytest.mark.gpu)
+
+
+@pytest.fixture(params=["cpp", "interpreter", GPU])
+def device(request, monkeypatch):
+    return select_backend(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["cpp", GPU])
+def fast_device(request, monkeypatch):
+    """For batches that are too large for the interpreter."""
+    return select_backend(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[False, True], ids=["eager", "compiled"])
+def compiled(request):
+    return request.param

@@ -1,0 +1,148 @@
+import copy
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.utils import counters
+from torch._inductor.utils import run_and_get_code
+
+import tbe_inductor as tbe
+from tbe_inductor.ops import library
+from tbe_inductor.runtime import plan
+from tbe_inductor.templates import render
+
+from ..rig import Call, Rig, assert_same_bits, snapshot
+
+
+def counted(rig, function=None):
+    counter = CompileCounterWithBackend("inductor")
+    rig.forward = torch.compile(function or rig.module, backend=counter, fullgraph=True, dynamic=True)
+    return counter
+
+
+def test_the_output_code_holds_and_runs_the_text_that_eager_calls_run(device, monkeypatch):
+    rig, texts, load = Rig(device).attach(only=["a"]), {}, plan.load
+    monkeypatch.setattr(plan, "load", lambda variant: texts.setdefault(variant, render(variant)) and load(variant))
+    rig.train(rig.draw(weighted=True))
+    assert sorted(variant.op for variant in texts) == ["lookup", "update", "update", "weight_grad"]
+
+    monkeypatch.setattr(plan, "load", lambda variant: pytest.fail("a kernel came from outside the graph"))
+    counted(rig)
+    _, modules = run_and_get_code(rig.train, rig.draw(weighted=True))
+    code = "\n".join(line for line in "\n".join(modules).splitlines() if not line.lstrip().startswith("#  "))
+    assert all(text in "\n".join(modules) for text in texts.values())
+    assert "torch.ops.tbe_inductor" not in code
+
+
+def test_twenty_batch_sizes_and_rates_need_one_compilation(device):
+    rig = Rig(device).attach()
+    counter = counted(rig)
+    for step, B in enumerate([5, 1, *range(2, 5), *range(6, 21)]):
+        rig.set_lr(0.1 / (step + 1))
+        rig.train(rig.draw(B, shortest=1, longest=2))
+    assert counter.frame_count == 1
+
+
+def test_new_variable_batch_sizes_need_no_compilation(device):
+    rig = Rig(device).attach()
+    counter = counted(rig)
+    for sizes in (
+        [[2, 3], [4, 5], [6, 7]],
+        [[1, 0], [0, 0], [2, 2]],
+        [[3, 3], [3, 3], [3, 3]],
+        [[0, 1], [1, 1], [5, 0]],
+    ):
+        rig.train(rig.draw(shortest=1, longest=2, weighted=True, batch_sizes=sizes))
+    assert counter.frame_count == 1
+
+
+def test_variable_batch_sizes_may_be_a_tensor(device):
+    rig = Rig(device).attach()
+    counter = counted(rig)
+    for sizes in ([[2, 3], [1, 1], [0, 2]], [[1, 0], [0, 0], [2, 2]]):
+        call = rig.draw(shortest=1, batch_sizes=sizes)
+        rig.train(call, run=lambda c: [rig.forward(c.indices, c.offsets, batch_sizes=torch.tensor(c.batch_sizes))])
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("pooled", [True, False])
+def test_the_number_of_ids_may_be_unbacked_and_zero(device, pooled):
+    rig = (Rig(device) if pooled else Rig(device, tables=[tbe.Table(9, 12)], pooled=False)).attach()
+
+    def sliced(padded, offsets, weights):
+        N = offsets[-1].item()
+        torch._check(N >= 0)
+        torch._check(N <= padded.shape[0])
+        return rig.module(padded[:N], offsets, weights[:N] if pooled else None)
+
+    def run(call):
+        padding = (0, 50 - len(call.indices))
+        weights = torch.nn.functional.pad(call.weights, padding) if pooled else None
+        return [rig.forward(torch.nn.functional.pad(call.indices, padding, value=-1), call.offsets, weights)]
+
+    counter = counted(rig, sliced)
+    for longest in (3, 0, 1):
+        rig.train(rig.draw(longest=longest, weighted=pooled), run=run)
+    assert counter.frame_count == 1
+
+
+def test_empty_batches_compile(device):
+    rig = Rig(device, compiled=True).attach()
+    rig.train(rig.draw(longest=0, weighted=True))
+    rig.train(rig.draw(B=0))
+
+
+def test_one_graph_trains_each_instance_and_not_another():
+    rig = Rig().attach()
+    twin = copy.deepcopy(rig.module)
+    tbe.optim.RowwiseAdagrad(twin, lr=0.1)
+    counter = counted(rig, lambda module, call: module(call.indices, call.offsets).sum())
+    call, before = rig.draw(), snapshot(twin)
+    rig.forward(rig.module, call).backward()
+    assert_same_bits(snapshot(twin), before)
+    rig.forward(twin, call).backward()
+    assert_same_bits(snapshot(twin), snapshot(rig.module))
+    assert counter.frame_count == 1
+
+
+def test_attaching_or_replacing_an_optimizer_after_compiling_takes_effect():
+    rig = Rig(compiled=True)
+    rig.train(rig.draw())
+    for name in ("SGD", "RowwiseAdagrad"):
+        rig.optimizers.clear()
+        for table in rig.tables.values():
+            table.steps = 0
+        rig.attach(name).train(rig.draw())
+
+
+def test_buffers_outlive_the_graph_that_submitted_them(device):
+    """Three lookups between matmuls of one width: Inductor would reuse each gradient's buffer for the next."""
+    bags = tbe.EmbeddingBags([tbe.Table(9, 12)], device=device)
+    matrix, offsets = torch.randn(12, 12, device=device) / 3, torch.arange(5, device=device)
+
+    def model(bags, ids):
+        x = 0
+        for shift in range(3):
+            x = (x + bags((ids + shift) % 9, offsets)) @ matrix @ matrix
+        return x.square().sum()
+
+    twin, ids = copy.deepcopy(bags), torch.tensor([1, 5, 5, 2], device=device)
+    for module, function in ((bags, model), (twin, torch.compile(model, fullgraph=True))):
+        tbe.optim.SGD(module, lr=0.1)
+        function(module, ids).backward()
+    torch.testing.assert_close(snapshot(twin), snapshot(bags))
+
+
+def test_a_cached_graph_is_reused_only_by_the_same_source(monkeypatch):
+    def hits():
+        torch.compiler.reset()
+        counters.clear()
+        rig = Rig(compiled=True).attach()
+        rig.train(Call(torch.tensor([0, 1, 2]), torch.arange(4)))
+        return counters["inductor"]["fxgraph_cache_hit"]
+
+    hits()
+    assert hits() == 2
+    edited = str(torch.Generator().seed())
+    monkeypatch.setattr(library, "digest", lambda: edited)
+    assert hits() == 0

@@ -1,0 +1,207 @@
+"""One update per row per backward(), whatever shape the pass has."""
+
+import gc
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import tbe_inductor as tbe
+from tbe_inductor import errors
+
+from ..rig import Rig, assert_same_bits, snapshot
+
+
+def test_several_calls_make_one_update(device, compiled):
+    rig = Rig(device, compiled).attach()
+    rig.train(rig.draw(B=2, weighted=True), rig.draw(B=4, weighted=True))
+    rig.train(rig.draw(weighted=True))
+
+
+def test_calls_of_different_forms_merge(device):
+    rig = Rig(device).attach()
+    ragged = rig.draw(batch_sizes=[[1, 2], [0, 1], [3, 0]], dtypes=(torch.int32, torch.int32))
+    rig.train(rig.draw(), rig.draw(weighted=True), rig.draw(B=0), ragged)
+
+
+@pytest.mark.parametrize("graph_break", [False, True])
+def test_calls_in_one_compiled_function_make_one_update(device, graph_break):
+    rig = Rig(device).attach()
+
+    @torch.compile(fullgraph=not graph_break, dynamic=True)
+    def towers(first, second):
+        left = rig.module(first.indices, first.offsets)
+        if graph_break:
+            torch._dynamo.graph_break()
+        return left, rig.module(second.indices, second.offsets)
+
+    rig.train(rig.draw(), rig.draw(B=5), run=towers)
+
+
+def test_two_equal_calls_in_one_graph_both_count():
+    rig = Rig().attach("SGD")
+    call = rig.draw()
+    twice = torch.compile(lambda i, o: rig.module(i, o) + rig.module(i, o), fullgraph=True)
+    twice(call.indices, call.offsets).sum().backward()
+    rig.pending = [(rig.terms(call)[1], torch.full((3 * 27,), 2.0).double().numpy())]
+    rig.expect_update()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("where", ["eager", "compiled inside", "compiled outside"])
+def test_checkpointed_calls_make_one_update_and_recompute_the_old_rows(device, reentrant, where):
+    rig = Rig(device, compiled=where == "compiled inside").attach()
+    factor = torch.ones((), device=device, requires_grad=True)
+
+    def run(*calls):
+        def scaled(factor, indices, offsets):
+            return rig.forward(indices, offsets) * factor
+
+        return [checkpoint(scaled, factor, c.indices, c.offsets, use_reentrant=reentrant) for c in calls]
+
+    calls = rig.draw(), rig.draw(B=4)
+    with torch.no_grad():
+        expected = sum(rig.module(call.indices, call.offsets).sum() for call in calls)
+    run = torch.compile(run, fullgraph=True, dynamic=True) if where == "compiled outside" else run
+    rig.train(*calls, run=run, make_grad=torch.ones_like)
+    torch.testing.assert_close(factor.grad, expected)
+
+
+def test_two_forwards_then_two_backwards_make_two_updates(compiled):
+    rig = Rig(compiled=compiled).attach()
+    calls = rig.draw(), rig.draw()
+    for call, output in zip(calls, [rig.run(call) for call in calls], strict=True):
+        output.sum().backward()
+        rig.pending = [(rig.terms(call)[1], torch.ones(output.numel()).double().numpy())]
+        rig.expect_update()
+
+
+def test_a_backward_that_saved_rows_since_updated_is_refused(compiled):
+    rig = Rig(compiled=compiled).attach()
+    first, second = rig.run(rig.draw(weighted=True)), rig.run(rig.draw(weighted=True))
+    first.sum().backward()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        second.sum().backward()
+
+
+def test_a_retained_graph_updates_at_each_backward(compiled):
+    rig = Rig(compiled=compiled).attach()
+    call = rig.draw()
+    output = rig.run(call)
+    for _ in range(2):
+        output.sum().backward(retain_graph=True)
+        rig.pending = [(rig.terms(call)[1], torch.ones(output.numel()).double().numpy())]
+        rig.expect_update()
+
+
+def test_an_abandoned_forward_has_no_effect(compiled):
+    rig = Rig(compiled=compiled).attach()
+    kept = rig.run(rig.draw())
+    rig.train(rig.draw())
+    assert kept.requires_grad
+
+
+def test_autograd_grad_updates_too(compiled):
+    rig = Rig(compiled=compiled).attach()
+    call = rig.draw(weighted=True)
+    output = rig.run(call)
+    torch.autograd.grad(output.sum(), call.weights)
+    rig.pending = [(rig.terms(call)[1], torch.ones(output.numel()).double().numpy())]
+    rig.expect_update()
+
+
+def test_a_backward_that_raises_changes_nothing_and_leaves_nothing_behind(compiled):
+    rig = Rig(compiled=compiled).attach()
+    before, call = snapshot(rig.module, rig.optimizer), rig.draw(weighted=True)
+    call.weights.register_hook(lambda grad: 1 / 0)  # runs after the lookup's backward
+    with pytest.raises(ZeroDivisionError) as caught:
+        rig.run(call).sum().backward()
+    assert_same_bits(snapshot(rig.module, rig.optimizer), before)
+    rig.train(rig.draw(weighted=True))
+    assert caught.traceback  # the failed pass's frames were alive all along
+
+
+def test_a_gradient_that_a_hook_overwrites_is_refused():
+    rig = Rig().attach()
+    before, call = snapshot(rig.module), rig.draw(weighted=True)
+    output = rig.run(call)
+    grad = torch.ones_like(output)
+    call.weights.register_hook(lambda _: grad.zero_().sum() * _)
+    with pytest.raises(errors.UsageError, match="changed in place during backward"):
+        output.backward(grad)
+    assert_same_bits(snapshot(rig.module), before)
+
+
+GRADIENTS = {
+    "expanded": lambda out: out.new_ones(()).expand_as(out),
+    "one row": lambda out: torch.randn_like(out[0]).expand_as(out),
+    "one column": lambda out: torch.randn_like(out[:, :1]).expand_as(out),
+    "transposed": lambda out: torch.randn_like(out).T.contiguous().T,
+    "misaligned": lambda out: torch.randn(out.numel() + 1, device=out.device)[1:].view_as(out),
+    "slice": lambda out: torch.randn(len(out), out.shape[1] + 5, device=out.device)[:, 2:-3],
+}
+
+
+def test_any_layout_of_gradient_ids_and_weights_works(device, compiled):
+    rig = Rig(device, compiled).attach()
+    for make_grad in GRADIENTS.values():
+        call = rig.draw(B=2, shortest=1, weighted=True)
+        call.indices, call.offsets = (x.repeat_interleave(2)[1::2] for x in (call.indices, call.offsets))
+        call.weights = call.weights.detach().repeat_interleave(2)[1::2].requires_grad_()
+        rig.train(call, make_grad=make_grad)
+
+
+@pytest.mark.parametrize("pooled", [True, False])
+def test_modules_that_share_a_table_update_it_once(device, pooled):
+    first = Rig(device, tables=[tbe.Table(6, 12), tbe.Table(4, 12)])
+    second = Rig(device, tables=[tbe.Table(6, 12)], pooled=pooled)
+    second.module.tables["0"].weight = first.module.tables["0"].weight
+    second.features = first.features[:1]
+    first.optimizers = [tbe.optim.Adagrad([first.module, second.module], lr=0.1)]
+    first.rules = dict.fromkeys("01", ("Adagrad", {"lr": 0.1}))
+
+    calls = [(first, first.draw()), (second, second.draw()), (second, second.draw(B=2))]
+    outputs = [rig.run(call) for rig, call in calls]
+    grads = [torch.randn_like(output) for output in outputs]
+    torch.autograd.backward(outputs, grads)
+    first.pending = [(r.terms(c)[1], g.double().cpu().numpy().ravel()) for (r, c), g in zip(calls, grads, strict=True)]
+    first.expect_update()
+
+
+def test_a_dense_use_of_a_fused_table_raises_before_any_change(compiled):
+    rig = Rig().attach()
+    before, call = snapshot(rig.module), rig.draw()
+
+    def loss(indices, offsets):
+        return rig.module(indices, offsets).sum() + rig.module.tables["b"].weight.square().sum()
+
+    with pytest.raises(errors.UsageError, match=r"tables \['b'\] got a gradient from outside.*No table was changed"):
+        (torch.compile(loss, fullgraph=True) if compiled else loss)(call.indices, call.offsets).backward()
+    assert_same_bits(snapshot(rig.module), before)
+    rig.optimizer.zero_grad()
+    rig.train(call)
+
+
+def test_a_dense_use_with_no_lookup_raises_in_step():
+    rig = Rig().attach()
+    rig.module.tables["a"].weight.sum().backward()
+    with pytest.raises(errors.UsageError, match="got a gradient from outside"):
+        rig.optimizer.step()
+
+
+def test_an_outstanding_backward_keeps_its_module_alive():
+    rig = Rig().attach()
+    output, weight = rig.run(rig.draw(shortest=1)), rig.module.tables["a"].weight
+    before = weight.detach().clone()
+    del rig
+    gc.collect()
+    output.sum().backward()
+    assert not torch.equal(weight, before)
+
+
+def test_compiled_autograd_is_refused_rather_than_losing_the_update():
+    rig = Rig().attach()
+    loss = rig.run(rig.draw()).sum()
+    compiler = torch.compile(backend="eager")
+    with pytest.raises(Exception, match="Compiled autograd skips"), torch._dynamo.compiled_autograd._enable(compiler):
+        loss.backward()
