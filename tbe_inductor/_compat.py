@@ -28,19 +28,20 @@ from torch._inductor.codecache import CppPythonBindingsCodeCache, PyCodeCache
 from torch._inductor.codegen.wrapper import pexpr
 from torch._inductor.exc import CppCompileError, InvalidCxxCompiler
 from torch._inductor.virtualized import V
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.autograd import forward_ad
+from torch.utils import _pytree as pytree
 
 __all__ = [
     "CppCompileError",
     "DataDependentOutputException",
-    "DynamicOutputShapeException",
     "InvalidCxxCompiler",
     "V",
     "get_decompositions",
     "ir",
     "lowering",
     "pexpr",
+    "pytree",
 ]
 
 below_autograd = torch._C._AutoDispatchBelowAutograd
@@ -96,9 +97,13 @@ def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
 def add_to_cache_keys(name: str, value: str) -> None:
     """Makes `value` part of the key of every graph that Inductor and AOTAutograd cache from now on.
 
-    `torch.compiler.config.cache_key_tag` would do, but it is one string and it is the user's.
+    `torch.compiler.config.cache_key_tag` would do, but it is one string and it is the user's. In torch 2.14 an
+    assignment holds for one thread, and a GPU's backward is compiled on another, so the default is changed too.
     """
-    config.unsafe_marked_cacheable_functions[name] = value
+    if config.unsafe_marked_cacheable_functions.get(name) != value:
+        entry = config._config["unsafe_marked_cacheable_functions"]  # type: ignore[attr-defined]
+        entry.default = {**entry.default, name: value}
+        config.unsafe_marked_cacheable_functions = {**config.unsafe_marked_cacheable_functions, name: value}
 
 
 def is_plain_call(*args: torch.Tensor | None) -> bool:

@@ -29,8 +29,8 @@ class RuleError(Error, TypeError):
     """An optimizer's row update cannot be turned into a kernel."""
 
 
-class CheckpointError(Error, ValueError):
-    """A state dict does not fit what it is loaded into. Nothing was overwritten."""
+class CheckpointError(Error, ValueError, RuntimeError):
+    """A state dict does not fit, and nothing was overwritten. torch's optimizers and modules differ in the built-in."""
 
 
 class UsageError(Error, RuntimeError):

@@ -5,9 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import sympy
-from torch.utils import _pytree as pytree
 
-from .._compat import V, ir, pexpr
+from .._compat import V, ir, pexpr, pytree
 from ..errors import SetupError
 from ..meta import Batch
 from ..runtime.loader import require_cpp_toolchain

@@ -1,5 +1,6 @@
 """One lowering for each op that reads or writes a table."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from .. import runtime
 from .._compat import V, lowering
 from ..meta import Batch
-from ..ops import library
+from ..ops import library, sparse
 from ..runtime.update import update_variant
 from ..runtime.loader import backend_for
 from ..spec import Spec
@@ -76,3 +77,19 @@ def _(spec: Spec, batch: Batch, inputs: Inputs, grad: Any, kinds: str) -> list[A
         update_variant(spec, kinds, inputs), runtime.table_grads, (spec, batch, grad, kinds, outputs), outputs
     )
     return outputs
+
+
+@lowering.register_lowering(sparse.table_grads, type_promotion_kind=None)
+def _(*args: Any, **kwargs: Any) -> Any:
+    """Touches no table, so it stays a call. But Inductor (2.14) expects a dense sum of two sparse gradients."""
+    sources = list(V.graph.current_node.users)
+    for node in sources:
+        if node.target is torch.ops.aten.add.Tensor and node.meta["val"].is_sparse:
+            node.target = _ADD_SPARSE
+        if node.target in (operator.getitem, _ADD_SPARSE):
+            sources += node.users
+    return lowering.fallback_handler(sparse.table_grads, add_to_fallback_set=False)(*args, **kwargs)
+
+
+_ADD_SPARSE = torch.ops.tbe_inductor.add_sparse.default
+lowering.make_fallback(_ADD_SPARSE, warn=False)

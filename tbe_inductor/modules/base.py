@@ -58,6 +58,11 @@ class Lookup(nn.Module):
         check(self)
         super()._save_to_state_dict(*args, **kwargs)
 
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        if strict and (odd := sorted(set(state_dict) ^ set(self.state_dict()))):
+            raise CheckpointError(f"Only one of the module and the state dict has the keys {odd}. No table was changed.")
+        return super().load_state_dict(state_dict, strict, assign)
+
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         # torch would copy the tables that fit before it reports those that do not.
         for name, table in _compat.submodules(self.tables).items():

@@ -3,6 +3,7 @@
 Every op starts with the batch and the spec's text. `kinds` is `runtime.update.encode_kinds`.
 """
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,13 +13,20 @@ from torch import Tensor
 from .. import _compat, meta, runtime
 from ..meta import Batch
 from ..runtime.update import decode_kinds
-from ..runtime.loader import cpu_backend
 from ..spec import Spec
 from ..templates import digest
 
 library = torch.library.Library("tbe_inductor", "DEF")
 
 _BATCH = "Tensor indices, Tensor offsets, Tensor? per_sample_weights, SymInt[]? batch_sizes, str spec"
+
+
+def _stamp_caches() -> None:
+    """Inductor's caches see neither templates nor lowerings, and would serve another version's kernels."""
+    _compat.add_to_cache_keys("tbe_inductor", f"{digest()} {os.environ.get('TBE_BACKEND')}")
+
+
+_stamp_caches()
 
 
 def define(schema: str, fake: Callable[..., Any], eager: Callable[..., Any], differentiable: bool = False) -> Any:
@@ -29,8 +37,7 @@ def define(schema: str, fake: Callable[..., Any], eager: Callable[..., Any], dif
     library.define(schema.replace("...", _BATCH), tags=tags)
 
     def fake_kernel(*args: Any) -> Any:
-        # Inductor's caches see neither templates nor lowerings, and tracing comes before their keys are made.
-        _compat.add_to_cache_keys("tbe_inductor", f"{digest()} {cpu_backend()}")
+        _stamp_caches()  # TBE_BACKEND may have changed, and tracing comes before the keys are made
         return fake(Spec.parse(args[4]), Batch(*args[:4]), *args[5:])
 
     torch.library.register_fake(f"tbe_inductor::{name}", fake_kernel, lib=library)

@@ -17,10 +17,14 @@ def _sparse(ids: Tensor, values: Tensor, rows: int) -> Tensor:
     return torch.sparse_coo_tensor(ids[None], values, (rows, values.shape[1]), check_invariants=False)
 
 
+def _no_rows(like: Tensor, rows: int, dim: int, dtype: torch.dtype) -> Tensor:
+    return _sparse(like.new_empty(0, dtype=torch.int64), like.new_empty(0, dim, dtype=dtype), rows)
+
+
 def _fake(spec: Spec, batch: Batch, grad: Tensor, kinds: str) -> list[Tensor]:
     check_backward(spec, batch, grad)
     return [
-        _sparse(grad.new_empty(0, dtype=torch.int64), grad.new_empty(0, table.dim, dtype=kind.dtype), table.rows)
+        _no_rows(grad, table.rows, table.dim, kind.dtype)
         for table, kind in zip(spec.tables, decode_kinds(spec, kinds), strict=True)
         if kind
     ]
@@ -65,3 +69,8 @@ def _eager(spec: Spec, batch: Batch, grad: Tensor, kinds: str) -> list[Tensor]:
 
 
 table_grads = define("sparse_table_grads(..., Tensor grad, str kinds) -> Tensor[]", _fake, _eager)
+
+
+# The sum of two such gradients, in a graph that looks a table up twice. See the lowering of `table_grads`.
+add = torch.library.custom_op("tbe_inductor::add_sparse", lambda a, b: a + b, mutates_args=(), schema="(Tensor a, Tensor b) -> Tensor")
+add.register_fake(lambda a, b: _no_rows(a, *a.shape, a.dtype))

@@ -15,7 +15,7 @@ _POSITIVE = (lambda x: x > 0, "a finite number above 0, or None")
 _LIMITS: dict[str, tuple[Callable[[float], bool], str]] = {
     **dict.fromkeys(("lr", "eps", "weight_decay", "momentum", "eta"), _NOT_NEGATIVE),
     **dict.fromkeys(("max_gradient", "max_norm"), _POSITIVE),
-    "betas": (lambda x: 0 <= x < 1, "numbers from 0 up to, but not, 1"),
+    "betas": (lambda x: 0 <= x < 1, "a pair of numbers from 0 up to, but not, 1"),
 }
 
 
@@ -49,7 +49,8 @@ def read(group: Mapping[str, Any], options: Iterable[str]) -> Settings:
         value = group[option]
         is_tuple = isinstance(value, tuple | list)
         items = value if is_tuple else (value,)
-        if all(map(_is_number, items)):
+        fits = option not in _LIMITS or (len(items) >= 2 if option == "betas" else not is_tuple)
+        if fits and all(map(_is_number, items)):
             numeric.append((option, len(items) if is_tuple else None))
             values += [_checked(option, float(item)) for item in items]
         elif option in _LIMITS and (value is not None or _LIMITS[option] is not _POSITIVE):

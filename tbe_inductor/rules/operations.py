@@ -79,6 +79,16 @@ def _tanh(f: Program, x: Any) -> Any:
     return f("div", e, f("add", e, 2))
 
 
+def _sign(f: Program, x: Any) -> Any:
+    return f("sub", f("gt", x, 0), f("lt", x, 0))
+
+
+def _round(f: Program, x: Any) -> Any:
+    below = f("floor", x)
+    excess, odd = f("sub", x, below), f("ne", f("div", below, 2), f("floor", f("div", below, 2)))
+    return f("add", below, f("where", f("eq", excess, 0.5), odd, f("gt", excess, 0.5)))
+
+
 def _either(f: Program, x: Any, y: Any) -> Any:
     return f("maximum", f("ne", x, 0), f("ne", y, 0))
 
@@ -93,6 +103,12 @@ def _negated(f: Program, x: Any) -> Any:
 
 def _mean(f: Program, x: Any, *_: Any, **__: Any) -> Any:
     return f("div", f("sum", x), f.add(Node("width", (), Scope.ROW))) if x.scope == Scope.ELEMENT else x
+
+
+def _variance(f: Program, x: Any, dim: Any = None, *, correction: float | None = None, keepdim: bool = False) -> Any:
+    count = f("sum", f("broadcast", 1)) if x.scope == Scope.ELEMENT else 1
+    squares = f("sum", _pow(f, f("sub", x, _mean(f, x)), 2))
+    return f("div", squares, f("sub", count, 1 if correction is None else correction))
 
 
 def _largest(f: Program, x: Any, *_: Any, **__: Any) -> Any:
@@ -119,16 +135,20 @@ DERIVED: dict[str, Callable[..., Any]] = {
     "sigmoid": _sigmoid,
     "tanh": _tanh,
     "ceil": lambda f, x: f("neg", f("floor", f("neg", x))),
-    "sign": lambda f, x: f("sub", f("gt", x, 0), f("lt", x, 0)),
-    "sgn": lambda f, x: f("sub", f("gt", x, 0), f("lt", x, 0)),
+    "trunc": lambda f, x: f("mul", _sign(f, x), f("floor", f("abs", x))),
+    "round": _round,
+    **dict.fromkeys(("sign", "sgn"), _sign),
     "relu": lambda f, x: f("maximum", x, 0),
     "clamp": _clamp,
     "isnan": lambda f, x: f("ne", x, x),
+    "isinf": lambda f, x: f("eq", f("abs", x), math.inf),
     **dict.fromkeys(("logical_and", "bitwise_and"), _both),
     **dict.fromkeys(("logical_or", "bitwise_or"), _either),
     **dict.fromkeys(("logical_not", "bitwise_not"), _negated),
     "sum": lambda f, x, *_, **__: f("sum", x),
     "mean": _mean,
+    "var": _variance,
+    "std": lambda f, *args, **kwargs: f("sqrt", _variance(f, *args, **kwargs)),
     "dot": lambda f, x, y: f("sum", f("mul", x, y)),
     **dict.fromkeys(("amax", "max"), _largest),
     **dict.fromkeys(("amin", "min"), _smallest),
@@ -137,6 +157,7 @@ DERIVED: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero"), lambda f, *_, **__: 0),
     **dict.fromkeys(("ones", "ones_like", "new_ones"), lambda f, *_, **__: 1),
     **dict.fromkeys(("full", "full_like", "fill", "copy"), lambda f, _, value, *__, **___: value),
+    "new_full": lambda f, x, size, value, **_: value,
     "scalar_tensor": lambda f, value, **_: value,
     **dict.fromkeys(_COPIES, lambda f, x, *_, **__: x),
 }

@@ -18,6 +18,10 @@ aten = torch.ops.aten
 # (weight, grad, state, hyperparameters and "step") -> (new weight, new state)
 RowUpdate = Callable[[Tensor, Tensor, dict[str, Tensor], dict[str, Tensor]], tuple[Tensor | None, list[Tensor]]]
 
+_READS_VALUE = (
+    "the update reads a tensor's value in Python, through `if`, bool(), float() or .item(), which cannot be traced. "
+    "Rows, state and numeric hyperparameters are all tensors: choose with torch.where."
+)
 _EXACT_DTYPES = (torch.bool, torch.float32, torch.float64)
 _TORCH_DECOMPOSITIONS = (
     aten.addcdiv, aten.addcmul, aten.clamp_max, aten.clamp_min, aten.lerp, aten.linalg_vector_norm,
@@ -82,13 +86,10 @@ def _capture(name: str, function: Callable[..., Any], examples: list[Tensor]) ->
         with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
             graph = make_fx(functional, decompositions, tracing_mode="fake")(*examples)
     except (GuardOnDataDependentSymNode, _compat.DataDependentOutputException) as error:
-        raise RuleError(
-            f"{name}: the update reads a tensor's value in Python, through `if`, bool(), float() or .item(), which "
-            "cannot be traced. Rows, state and numeric hyperparameters are all tensors: choose with torch.where."
-        ) from error
+        raise RuleError(f"{name}: {_READS_VALUE}") from error
     except RuleError:
         raise
-    except (RuntimeError, TypeError, AssertionError) as error:
+    except Exception as error:
         raise RuleError(f"{name}: the update cannot be traced: {error}") from error
     return graph
 
@@ -107,14 +108,14 @@ def _translate(name: str, f: Program, node: fx.Node, values: dict[fx.Node, Any],
         f"{name}: the update uses {op} ({node.target}) in a way that cannot be traced into a kernel. Use elementwise "
         "operations on floats and booleans, and reductions over the whole row; docs/optimizers.md lists them."
     )
-    if not isinstance(result, Tensor) or "rounding_mode" in kwargs:
+    if op == "_local_scalar_dense":
+        raise RuleError(f"{name}: {_READS_VALUE}")
+    if not isinstance(result, Tensor) or kwargs.get("rounding_mode") or "decimals" in kwargs:
         raise unsupported
-    if op in DERIVED:
-        value = f.value(DERIVED[op](f, *args, **kwargs))
-    elif op in PRIMITIVES:
-        value = f(op, *args)
-    else:
-        raise unsupported
+    try:
+        value = f.value(DERIVED[op](f, *args, **kwargs)) if op not in PRIMITIVES or op in DERIVED else f(op, *args)
+    except (KeyError, TypeError):  # an operation, or an overload of one, that is not in the tables
+        raise unsupported from None
 
     # A value is one number or one row, and it never passes through a dtype that would round it.
     counts = not result.dtype.is_floating_point and op != "_to_copy"

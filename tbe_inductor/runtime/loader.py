@@ -22,19 +22,14 @@ class Kernel(NamedTuple):
     function: Callable[..., None]
 
 
-def cpu_backend() -> str:
-    backend = os.environ.get("TBE_BACKEND") or "cpp"
-    if backend not in ("cpp", "triton"):
-        raise SetupError(f"TBE_BACKEND must be 'cpp' or 'triton', not {backend!r}.")
-    return backend
-
-
 def backend_for(device: torch.device) -> str:
     if (kind := device.type) == "cuda":
         return "triton"
     if kind != "cpu":
         raise SetupError(f"There are no kernels for {kind} tensors. Move the module to a CPU or a CUDA device.")
-    backend = cpu_backend()
+    backend = os.environ.get("TBE_BACKEND") or "cpp"
+    if backend not in ("cpp", "triton"):
+        raise SetupError(f"TBE_BACKEND must be 'cpp' or 'triton', not {backend!r}.")
     if backend == "triton" and os.environ.get("TRITON_INTERPRET") != "1":
         raise SetupError("TBE_BACKEND=triton runs CPU tensors in Triton's interpreter. Set TRITON_INTERPRET=1 too.")
     return backend

@@ -83,7 +83,7 @@ class Plan:
             T=self.T,
             bags=offsets.numel() - 1,
             N=indices.numel(),
-            stride=dense.stride()[0],
+            stride=0 if variant.inputs.ragged else dense.stride()[0],
         )
         if per_sample_weights is not None:
             arguments["per_sample_weights"] = per_sample_weights.contiguous()

@@ -24,7 +24,7 @@ def build(device="cpu", cls=tbe.optim.PartialRowwiseAdam, rows=6, name="b", **op
 def train(bags, optimizer, steps=2, forward=None):
     device = bags.tables["a"].weight.device
     for step in range(steps):
-        output = (forward or bags)(
+        output = (bags if forward is None else forward)(
             (torch.arange(8, device=device) * 3 + step) % 5, torch.arange(0, 9, 2, device=device)
         )
         output.backward(torch.arange(-7.0, 9.0, device=device).view(2, 8) / 4)

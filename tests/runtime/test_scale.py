@@ -128,7 +128,7 @@ def test_no_tensor_of_a_step_is_as_large_as_a_table():
 
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             result = op(*args, **kwargs or {})
-            if isinstance(result, torch.Tensor) and not result._is_view():
+            if isinstance(result, torch.Tensor) and not op.is_view:
                 Largest.size = max(Largest.size, result.numel())
             return result
 
