@@ -88,10 +88,12 @@ def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
-def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """A check, in C++, that its arguments have the types, devices, sizes and strides that `tensors` have now."""
-    sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
-    return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+def tensor_guard(tensors: Sequence[torch.Tensor], any_size: Sequence[Any] = ()) -> Callable[..., bool]:
+    """A check, in C++, that `(*any_size, *tensors)` have the types, devices, sizes and strides that they have now."""
+    free = [[None] * t.dim() for t in any_size]
+    sizes, strides = free + [list(t.shape) for t in tensors], free + [list(t.stride()) for t in tensors]
+    guards = torch._C._dynamo.guards.TensorGuards
+    return guards(*any_size, *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check  # type: ignore
 
 
 def add_to_cache_keys(name: str, value: str) -> None:

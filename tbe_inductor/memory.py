@@ -1,6 +1,6 @@
 """Allocation of tables and their state."""
 
-import ctypes
+import contextlib
 import mmap
 
 import torch
@@ -12,8 +12,11 @@ _HUGE_PAGE = 2 << 20
 def empty_table(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str | None) -> Tensor:
     """`torch.empty`, on huge pages where Linux offers them: with small pages nearly every row read misses the TLB."""
     tensor = torch.empty(shape, dtype=dtype, device=device)
-    if type(tensor) is Tensor and tensor.is_cpu and tensor.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        start = -(-tensor.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
-        length = (tensor.data_ptr() + tensor.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
-    return tensor
+    if type(tensor) is not Tensor or not tensor.is_cpu or tensor.nbytes < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return tensor
+    # A huge page must be aligned and lie wholly within the mapping, hence the margins. Untouched, they take no memory.
+    memory = mmap.mmap(-1, tensor.nbytes + 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # a kernel built without them
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    offset = -torch.frombuffer(memory, dtype=torch.uint8).data_ptr() % _HUGE_PAGE
+    return torch.frombuffer(memory, dtype=dtype, count=tensor.numel(), offset=offset).view(shape).detach()

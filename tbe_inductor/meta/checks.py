@@ -9,10 +9,14 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true as known
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..errors import ArgumentTypeError, OffsetsError, ShapeError
 from ..spec import FLOAT_DTYPES, INDEX_DTYPES, MAX_IDS, Spec, TableSpec, dtype_name
+
+
+def known(condition: bool | torch.SymBool) -> bool:
+    return condition is not False and statically_known_true(condition)
 
 
 class Batch(NamedTuple):

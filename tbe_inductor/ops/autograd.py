@@ -39,9 +39,11 @@ def lookup(
     direct: bool = False,
 ) -> Tensor:
     """The op's autograd kernel. A `direct` call is one that nothing observes, and it skips the dispatcher."""
-    call = _Call(spec, batch, weights, handle, rules, direct)
-    # A trace can be inside a dual level that torch's Python side does not know of.
-    return _dual_lookup(call) if _compat.in_dual_level() or not direct else _primal_lookup(call)
+    if not direct or _compat.in_dual_level():  # a trace can be in a dual level that torch's Python side cannot see
+        return _dual_lookup(_Call(spec, batch, weights, handle, rules, direct))
+    if torch.is_grad_enabled():
+        return _primal_lookup(_Call(spec, batch, weights, handle, rules, direct))
+    return runtime.lookup(None, spec, batch, weights)
 
 
 library.library.impl("lookup", lambda *args: lookup(Spec.parse(args[4]), Batch(*args[:4]), *args[5:]), "Autograd")
@@ -83,7 +85,7 @@ def _primal_lookup(call: _Call) -> Tensor:
 
 def _below_autograd(call: _Call) -> Tensor:
     if call.direct:
-        return library.eager_lookup(call.spec, call.batch, call.weights)
+        return runtime.lookup(None, call.spec, call.batch, call.weights)
     with _compat.below_autograd():
         return library.lookup(*call.batch, call.spec.text, call.weights)
 

@@ -1,4 +1,4 @@
-"""Defines the ops. Each has one function that checks and allocates, which is also its fake kernel.
+"""Defines the ops, with their fake and eager kernels.
 
 Every op starts with the batch and the spec's text. `kinds` is `runtime.update.encode_kinds`.
 """
@@ -54,20 +54,14 @@ def check_backward(spec: Spec, batch: Batch, grad: Tensor, *_: object) -> None:
     meta.check_dense(spec, batch, grad)
 
 
-def _new_output(spec: Spec, batch: Batch, weights: Sequence[Tensor]) -> Tensor:
-    meta.check_batch(spec, batch, weights[0].device)
-    return torch.empty(meta.output_shape(spec, batch), dtype=spec.output_dtype, device=batch.indices.device)
-
-
 def _fake_lookup(spec: Spec, batch: Batch, weights: Sequence[Tensor], *_: object) -> Tensor:
     meta.check_tables(spec, weights)
-    return _new_output(spec, batch, weights)
+    meta.check_batch(spec, batch, weights[0].device)
+    return batch.indices.new_empty(meta.output_shape(spec, batch), dtype=spec.output_dtype)
 
 
-def eager_lookup(spec: Spec, batch: Batch, weights: Sequence[Tensor], *_: object) -> Tensor:
-    output = _new_output(spec, batch, weights)  # the launch checks the tables, when they are new to it
-    runtime.lookup(None, spec, batch, weights, output)
-    return output
+def _eager_lookup(spec: Spec, batch: Batch, weights: Sequence[Tensor], *_: object) -> Tensor:
+    return runtime.lookup(None, spec, batch, weights)
 
 
 def _fake_weight_grad(spec: Spec, batch: Batch, weights: Sequence[Tensor], grad: Tensor) -> Tensor:
@@ -104,7 +98,7 @@ def _eager_table_grads(spec: Spec, batch: Batch, grad: Tensor, kinds: str) -> li
 lookup = define(
     'lookup(..., Tensor[] weights, Tensor? handle=None, str rules="") -> Tensor',
     _fake_lookup,
-    eager_lookup,
+    _eager_lookup,
     differentiable=True,
 )
 

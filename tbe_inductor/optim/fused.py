@@ -125,8 +125,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         """With `in_backward=False`, applies the gradients kept since the last step. Otherwise only checks the loop."""
         # Popped, since GradScaler would leave them behind if this raised, and put back for it to delete if not.
         scaler = {name: vars(self).pop(name) for name in ("grad_scale", "found_inf") if name in vars(self)}
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
+        loss = None if closure is None else torch.enable_grad()(closure)()
         if lost := self._roster.lost:
             raise UsageError(f"A newer optimizer has taken over the tables {lost}. Step that one, or use exclude=.")
         self._roster.refuse_dense_gradients(changed=self._accumulator is None)

@@ -1,8 +1,9 @@
 """A parameter group's options, split into numbers that a launch passes and constants that a rule is traced for."""
 
+import functools
 import math
 import numbers
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -42,11 +43,17 @@ class Settings(NamedTuple):
     values: tuple[float, ...]
 
 
-def read(group: Mapping[str, Any], options: Iterable[str]) -> Settings:
+def read(group: Mapping[str, Any], options: tuple[str, ...]) -> Settings:
     """Checks and splits a group. This runs at every update, as schedulers and users write to groups freely."""
+    given = list(map(group.__getitem__, options))
+    immutable = set(map(type, given)) <= {float, int, bool, str, type(None)}
+    return (_cached_read if immutable else _read)(options, *given)
+
+
+def _read(options: tuple[str, ...], *given: Any) -> Settings:
+    group = dict(zip(options, given, strict=True))
     numeric, constants, values = [], [], []
-    for option in options:
-        value = group[option]
+    for option, value in group.items():
         is_tuple = isinstance(value, tuple | list)
         items = value if is_tuple else (value,)
         fits = option not in _LIMITS or (len(items) >= 2 if option == "betas" else not is_tuple)
@@ -64,6 +71,9 @@ def read(group: Mapping[str, Any], options: Iterable[str]) -> Settings:
     check_choice("weight_decay_mode", group["weight_decay_mode"], ("l2", "decoupled"))
     check_choice("stochastic_rounding", group["stochastic_rounding"], (False, True))
     return Settings(Shape(tuple(numeric), tuple(constants)), tuple(values))
+
+
+_cached_read = functools.lru_cache(maxsize=256, typed=True)(_read)
 
 
 def _names(option: str, length: int | None) -> list[str]:

@@ -5,6 +5,7 @@ ids and gradient. At the end of the pass each optimizer gets all of its share, a
 else in the pass therefore sees the rows as they were, and a pass that raises changes no table.
 """
 
+import contextlib
 import itertools
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -91,6 +92,6 @@ def _finish(items: list[tuple[Gradient, Mapping[Optimizer, Seats], list[int]]]) 
             )
         for optimizer, seats in shares.items():
             by_optimizer.setdefault(optimizer, []).append(Submission(gradient, seats))
-    with torch.no_grad():
+    with torch.no_grad() if torch.is_grad_enabled() else contextlib.nullcontext():
         for commit in [optimizer._receive(submissions) for optimizer, submissions in by_optimizer.items()]:
             commit()

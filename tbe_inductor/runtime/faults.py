@@ -4,6 +4,8 @@ On a CPU the record is read right after the launch. Reading it on a GPU would sy
 to pinned memory in the background, and whichever later call finds it there raises.
 """
 
+import array
+import threading
 import warnings
 import weakref
 from collections.abc import Iterable, Sequence
@@ -16,12 +18,37 @@ from ..spec import Spec
 from ..templates import Faults
 
 
-def new_record(device: torch.device) -> Tensor:
-    return torch.zeros(len(Faults._fields), dtype=torch.int64, device=device)
+class _Thread(threading.local):
+    """A thread's record for CPU launches, which Python can read without a call into torch."""
+
+    def __init__(self) -> None:
+        self.fields = array.array("q", _NONE)
+        self.record = torch.frombuffer(self.fields, dtype=torch.int64)
 
 
-def is_asynchronous(device: torch.device) -> bool:
-    return device.type != "cpu"
+_NONE = array.array("q", [0] * len(Faults._fields))
+_thread = _Thread()
+
+
+def is_asynchronous(tensor: Tensor) -> bool:
+    return not tensor.is_cpu
+
+
+def record_for(tensor: Tensor) -> Tensor:
+    """A clear record on `tensor`'s device. On a CPU, `take` reads it after the launch."""
+    if is_asynchronous(tensor):
+        return tensor.new_zeros(len(_NONE), dtype=torch.int64)
+    _thread.fields[:] = _NONE  # an interrupt may have come between a launch and its `take`
+    return _thread.record
+
+
+def take() -> Faults | None:
+    """What this thread's last CPU launch found."""
+    fields = _thread.fields
+    if fields == _NONE:
+        return None
+    found, fields[:] = Faults(*fields), _NONE
+    return found
 
 
 def _raise_errors(faults: Faults, spec: Spec) -> None:
@@ -36,55 +63,45 @@ def _raise_errors(faults: Faults, spec: Spec) -> None:
 
 def raise_after_backward(record: Tensor, specs: Sequence[Spec]) -> None:
     """Raises a backward kernel's fault. On a GPU the forward has recorded the same one, for a later call to raise."""
-    if is_asynchronous(record.device) or not any(fields := record.tolist()):
+    if is_asynchronous(record) or not (found := take()):
         return
     if len(specs) > 1:
         raise UsageError("The ids or offsets of a lookup were overwritten before its backward. No table was changed.")
-    _raise_errors(Faults(*fields), specs[0])
+    _raise_errors(found, specs[0])
 
 
 class Log:
     """The faults of one module's lookups."""
 
-    def __init__(self, spec: Spec, device: torch.device) -> None:
-        self.spec, self.device = spec, device
-        self.warned = False
-        self.pending: tuple[Tensor, Tensor] | None = None  # the record on the device, and its mirror
-        if is_asynchronous(device):
+    def __init__(self, spec: Spec, table: Tensor) -> None:
+        self.spec, self.warned, self.asynchronous = spec, False, is_asynchronous(table)
+        if self.asynchronous:
             with torch.inference_mode(False):
-                mirror = new_record(torch.device("cpu"))
-                self.pending = new_record(device), mirror.pin_memory() if device.type == "cuda" else mirror
+                self.record = record_for(table)
+                self.mirror = torch.zeros(len(_NONE), dtype=torch.int64, device="cpu", pin_memory=table.is_cuda)
 
     def before_launch(self) -> Tensor:
         """Raises any fault that has arrived, and returns the record for this launch to write."""
-        if self.pending is None:
-            return new_record(self.device)
-        seen = Faults(*self.pending[1].tolist())
+        seen = Faults(*self.mirror.tolist())
         if seen.bad_offsets or (seen.bad_ids and not self.warned):
             self.synchronise()
-        return self.pending[0]
+        return self.record
 
-    def after_launch(self, record: Tensor) -> None:
-        if self.pending is None:
-            self._report(record.tolist())
-        else:
-            self.pending[1].copy_(record, non_blocking=True)
+    def after_launch(self) -> None:
+        self.mirror.copy_(self.record, non_blocking=True)
 
     def synchronise(self) -> None:
-        if self.pending is None:
+        if not self.asynchronous:
             return
-        record, mirror = self.pending
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
-        fields = record.tolist()
-        record.zero_()
-        mirror.zero_()
-        self._report(fields)
+        if self.record.is_cuda:
+            torch.cuda.synchronize(self.record.device)
+        found = Faults(*self.record.tolist())
+        self.record.zero_()
+        self.mirror.zero_()
+        if any(found):
+            self.report(found)
 
-    def _report(self, fields: list[int]) -> None:
-        if not any(fields):
-            return
-        faults = Faults(*fields)
+    def report(self, faults: Faults) -> None:
         _raise_errors(faults, self.spec)
         if not self.warned:
             self.warned = True
@@ -98,7 +115,7 @@ _logs: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[Spec, Log]] = weakre
 
 def log_of(spec: Spec, first_table: Tensor) -> Log:
     logs = _logs.setdefault(first_table.untyped_storage(), {})
-    return logs.get(spec) or logs.setdefault(spec, Log(spec, first_table.device))
+    return logs.get(spec) or logs.setdefault(spec, Log(spec, first_table))
 
 
 def synchronise(tables: Iterable[Tensor]) -> None:

@@ -23,10 +23,10 @@ class Kernel(NamedTuple):
 
 
 def backend_for(device: torch.device) -> str:
-    if (kind := device.type) == "cuda":
-        return "triton"
-    if kind != "cpu":
-        raise SetupError(f"There are no kernels for {kind} tensors. Move the module to a CPU or a CUDA device.")
+    if device.type != "cpu":
+        if device.type == "cuda":
+            return "triton"
+        raise SetupError(f"There are no kernels for {device.type} tensors. Move the module to a CPU or a CUDA device.")
     backend = os.environ.get("TBE_BACKEND") or "cpp"
     if backend not in ("cpp", "triton"):
         raise SetupError(f"TBE_BACKEND must be 'cpp' or 'triton', not {backend!r}.")

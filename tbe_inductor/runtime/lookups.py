@@ -4,57 +4,69 @@ import collections
 import functools
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 
 from .. import _compat
 from ..errors import UsageError
-from ..meta import Batch, check_sizes, check_tables
+from ..meta import Batch, check_batch, check_sizes, check_tables, output_shape
 from ..spec import Spec
-from ..templates import Kind
+from ..templates import Kind, Variant
 from . import faults, passes
-from .loader import Kernel, inputs_of
+from .loader import Kernel, backend_for, inputs_of
 from .plan import Plan, with_adjacent_columns
 
 
-def lookup(kernel: Kernel | None, spec: Spec, batch: Batch, weights: Sequence[Tensor], output: Tensor) -> None:
+def lookup(
+    kernel: Kernel | None, spec: Spec, batch: Batch, weights: Sequence[Tensor], output: Tensor | None = None
+) -> Tensor:
     if _compat.backward_task() is not None:
         passes.join()
-    if kernel is not None:
-        check_sizes(spec, batch)
-        if _compat.in_dual_level():
-            raise UsageError(
-                "A compiled graph would drop the tangents of its inputs. Use forward-mode AD on the uncompiled "
-                "module, or compile a function that has the torch.func.jvp call inside it."
-            )
-    plan, log = _plan(spec, weights), faults.log_of(spec, weights[0])
-    variant = plan.variant("lookup", inputs_of(kernel, batch, spec.output_dtype))
-    record = log.before_launch()
-    plan.bind(kernel, variant, [batch], batch, output, output=output, faults=record)()
-    log.after_launch(record)
+    if kernel is not None and _compat.in_dual_level():
+        raise UsageError(
+            "A compiled graph would drop the tangents of its inputs. Use forward-mode AD on the uncompiled module, "
+            "or compile a function that has the torch.func.jvp call inside it."
+        )
+    plan, variant = _prepare("lookup", kernel, spec, batch, weights)
+    if output is None:
+        output = torch.empty(output_shape(spec, batch), dtype=spec.output_dtype, device=plan.device)
+    log = faults.log_of(spec, weights[0]) if faults.is_asynchronous(output) else None
+    record = log.before_launch() if log else faults.record_for(output)
+    plan.bind(kernel, variant, (batch,), batch, output, output=output, faults=record)()
+    if log:
+        log.after_launch()
+    elif found := faults.take():
+        faults.log_of(spec, weights[0]).report(found)
+    return output
 
 
 def weight_grad(
     kernel: Kernel | None, spec: Spec, batch: Batch, weights: Sequence[Tensor], grad: Tensor, output: Tensor
 ) -> None:
-    plan, grad = _plan(spec, weights), with_adjacent_columns(grad)
-    variant = plan.variant("weight_grad", inputs_of(kernel, batch, grad.dtype))
-    record = faults.new_record(plan.device)
-    plan.bind(kernel, variant, [batch], batch, grad, grad=grad, output=output, faults=record)()
+    (plan, variant), grad = _prepare("weight_grad", kernel, spec, batch, weights), with_adjacent_columns(grad)
+    record = faults.record_for(grad)
+    plan.bind(kernel, variant, (batch,), batch, grad, grad=grad, output=output, faults=record)()
     faults.raise_after_backward(record, [spec])
 
 
-def _plan(spec: Spec, weights: Sequence[Tensor]) -> Plan:
-    # An address can be reused by a tensor of another shape, hence the guard. It also tells grad modes apart.
-    candidates = _candidates(spec, tuple(map(Tensor.data_ptr, weights)))
-    for guard, plan in tuple(candidates):
-        if guard(*weights):
-            return plan
+def _prepare(op: str, kernel: Kernel | None, spec: Spec, batch: Batch, weights: Sequence[Tensor]) -> tuple[Plan, Variant]:
+    """Checks a call. All but its sizes is checked once, and after that only compared with what passed, in C++."""
+    vectors = batch[: 2 if batch.per_sample_weights is None else 3]
+    backend = kernel.backend if kernel else backend_for(weights[0].device)
+    candidates = _candidates(op, spec, backend, len(vectors), batch.batch_sizes is None, *map(Tensor.data_ptr, weights))
+    for guard, plan, variant in tuple(candidates):
+        if guard(*vectors, *weights):
+            check_sizes(spec, batch)
+            return plan, variant
     check_tables(spec, weights)
+    check_batch(spec, batch, weights[0].device)
     plan = Plan([spec], [range(len(weights))], weights, [Kind(w.shape[1], w.dtype) for w in weights])
-    candidates.appendleft((_compat.tensor_guard(weights), plan))
-    return plan
+    variant = plan.variant(op, inputs_of(kernel, batch, spec.output_dtype))
+    candidates.appendleft((_compat.tensor_guard(weights, any_size=vectors), plan, variant))
+    return plan, variant
 
 
 @functools.lru_cache(maxsize=1024)
-def _candidates(spec: Spec, addresses: tuple[int, ...]) -> collections.deque[tuple[Callable[..., bool], Plan]]:
-    return collections.deque(maxlen=8)
+def _candidates(*key: object) -> collections.deque[tuple[Callable[..., bool], Plan, Variant]]:
+    """Several, as a guard tells dtypes and grad modes apart, and an address can be reused for another shape."""
+    return collections.deque(maxlen=16)

@@ -113,7 +113,7 @@ class UpdatePlan(Plan):
         if hyperparameters != self._hypers[0]:
             by_group = [_padded(values, variant.hyper_slots) for values in hyperparameters]
             self._hypers = hyperparameters, on_device(by_group, torch.float64, self.device)[self._groups]
-        record = faults.new_record(self.device)
+        record = faults.record_for(grad)
         launch = self.bind(
             kernel, variant, batches, batch, grad, grad=grad, tables=self.tables, hypers=self._hypers[1], faults=record
         )
