@@ -1,6 +1,7 @@
 """tbe-inductor and its peers behind one interface. Each allocates its own tables, as its users would."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -47,7 +48,8 @@ class Contender:
         self.forward(*arguments).backward(grad)
         if self.optimizer:
             self.optimizer.step()
-            self.optimizer.zero_grad()
+            if not self.ours:  # ours leaves no gradient behind
+                self.optimizer.zero_grad()
 
 
 def ours(workload: Workload, scenario: Scenario, device: torch.device) -> list[Contender]:
@@ -67,7 +69,7 @@ def ours(workload: Workload, scenario: Scenario, device: torch.device) -> list[C
 
 
 def loop(workload: Workload, scenario: Scenario, device: torch.device) -> Contender:
-    layer = (lambda *a, **k: nn.EmbeddingBag(*a, mode="sum", **k)) if scenario.pooled else nn.Embedding
+    layer: Any = functools.partial(nn.EmbeddingBag, mode="sum") if scenario.pooled else nn.Embedding
     layers = [
         layer(rows, dim, sparse=True, _weight=torch.empty(rows, dim, dtype=scenario.dtype, device=device))
         for rows, dim in zip(workload.rows, workload.dims, strict=True)

@@ -45,7 +45,6 @@ __all__ = [
 ]
 
 below_autograd = torch._C._AutoDispatchBelowAutograd
-any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad  # type: ignore[attr-defined]
 find_cpp_compiler = cpp_builder.get_cpp_compiler
 load_cpp = CppPythonBindingsCodeCache.load_pybinding
 load_python = PyCodeCache.load

@@ -58,7 +58,7 @@ class Loop(nn.Module):
     def __init__(self, weights: list[Tensor]) -> None:
         super().__init__()
         copies = [weight.detach().clone() for weight in weights]
-        self.bags = nn.ModuleList(nn.EmbeddingBag(*w.shape, mode="sum", sparse=True, _weight=w) for w in copies)
+        self.bags = nn.ModuleList(nn.EmbeddingBag(len(w), DIM, mode="sum", sparse=True, _weight=w) for w in copies)
 
     def forward(self, ids: list[Tensor]) -> Tensor:
         return torch.cat([bag(bags) for bag, bags in zip(self.bags, ids, strict=True)], dim=1)

@@ -12,7 +12,12 @@ _HUGE_PAGE = 2 << 20
 def empty_table(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str | None) -> Tensor:
     """`torch.empty`, on huge pages where Linux offers them: with small pages nearly every row read misses the TLB."""
     tensor = torch.empty(shape, dtype=dtype, device=device)
-    if type(tensor) is not Tensor or not tensor.is_cpu or tensor.nbytes < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+    if (
+        type(tensor) is not Tensor
+        or not tensor.is_cpu
+        or tensor.nbytes < _HUGE_PAGE
+        or not hasattr(mmap, "MADV_HUGEPAGE")
+    ):
         return tensor
     # A huge page must be aligned and lie wholly within the mapping, hence the margins. Untouched, they take no memory.
     memory = mmap.mmap(-1, tensor.nbytes + 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)

@@ -14,9 +14,8 @@ from tbe_inductor import _compat
 from .rig import Rig
 
 PACKAGE = Path(tbe.__file__).parent
-LAYERS = (
-    "_compat errors spec memory rules meta templates runtime ops lowerings modules optim __init__ demo __main__".split()
-)
+LAYERS = "_compat errors spec memory rules meta templates runtime ops lowerings modules optim __init__ demo __main__"
+LAYERS = LAYERS.split()
 
 
 def sources():

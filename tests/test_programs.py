@@ -1,6 +1,7 @@
 """The demo, the examples and the benchmark, run as their users run them."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -18,7 +19,8 @@ MOVIELENS = ROOT.parent / "shared" / "data" / "ml-latest-small" / "ratings.csv"
 
 
 def python(*arguments):
-    result = subprocess.run([sys.executable, *map(str, arguments)], cwd=ROOT, capture_output=True, text=True)
+    command, environment = [sys.executable, *map(str, arguments)], {**os.environ, "PYTHONPATH": str(ROOT)}
+    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result.stdout
 

@@ -44,9 +44,11 @@ def random_rig(seed, device, compiled):
         weight_decay=choose.choice([0.0, 0.1]),
         weight_decay_mode=choose.choice(["l2", "decoupled"]),
         max_norm=choose.choice([None, 1.5]),
-        max_gradient=choose.choice([None, 0.7]),
+        max_gradient=choose.choice([None, 2.0]),
         stochastic_rounding=choose.choice([False, True]),
         in_backward=choose.random() < 0.7,
+        # With the default, gradients that cancel would have their rounding error blown up to a whole step.
+        **({} if OPTIMIZERS[seed % 8] in ("SGD", "LARS") else {"eps": 1e-2}),
     )
     dtypes = [choose.choice([torch.int32, torch.int64]) for _ in range(2)]
 

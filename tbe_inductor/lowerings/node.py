@@ -18,7 +18,7 @@ class GeneratedKernel(ir.ExternKernel):
     """Defines `variant`'s kernel, and calls `launcher(kernel, *arguments)`, which writes to the buffers `written`."""
 
     def __init__(
-        self, variant: Variant, launcher: Callable[..., None], arguments: Sequence[Any], written: Sequence[Any]
+        self, variant: Variant, launcher: Callable[..., Any], arguments: Sequence[Any], written: Sequence[Any]
     ) -> None:
         if V.graph.cpp_wrapper:
             raise SetupError("The lookup runs under Inductor's Python wrapper only. Turn off cpp_wrapper.")
@@ -30,6 +30,7 @@ class GeneratedKernel(ir.ExternKernel):
         tensors = [leaf for leaf in leaves if isinstance(leaf, ir.IRNode)]
         sizes = [leaf for leaf in leaves if isinstance(leaf, sympy.Expr)]
         super().__init__(None, ir.NoneLayout(device=tensors[0].get_device()), tensors, sizes)
+        self.buffer_names = [tensor.get_name() for tensor in tensors]
         self.name = V.graph.register_buffer(self)
         V.graph.register_operation(self)
         self.mutation_outputs = [

@@ -10,8 +10,8 @@ from .. import runtime
 from .._compat import V, lowering
 from ..meta import Batch
 from ..ops import library, sparse
-from ..runtime.update import update_variant
 from ..runtime.loader import backend_for
+from ..runtime.update import update_variant
 from ..spec import Spec
 from ..templates import Inputs, Kind, Variant
 from .node import GeneratedKernel
@@ -67,7 +67,7 @@ def _(spec: Spec, batch: Batch, inputs: Inputs, grad: Any, kinds: str, handle: A
     arguments = (spec, batch, grad, kinds, handle)
     node = GeneratedKernel(update_variant(spec, kinds, inputs), runtime.submit, arguments, [handle])
     # The kernel runs at the end of the backward pass, after this graph has returned.
-    V.graph.never_reuse_buffers.update(buffer.get_name() for buffer in node.inputs)
+    V.graph.never_reuse_buffers.update(node.buffer_names)
 
 
 @_lowers(library.table_grads)

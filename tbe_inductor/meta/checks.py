@@ -113,7 +113,7 @@ def bags_per_feature(T: int, batch_sizes: Sequence[int]) -> list[int]:
 
 def _check_bags_fit(T: int, B: int) -> None:
     bits = info_B_num_bits(T)
-    if known(B >= 1 << bits):
+    if known(1 << bits <= B):
         raise ShapeError(
             f"Batch size {B} does not fit: {T} features leave info_B_num_bits = {bits} bits for the bag's number, "
             f"so the limit is {(1 << bits) - 1}. Split the batch, or spread the features over several modules."

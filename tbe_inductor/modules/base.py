@@ -60,7 +60,9 @@ class Lookup(nn.Module):
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         if strict and (odd := sorted(set(state_dict) ^ set(self.state_dict()))):
-            raise CheckpointError(f"Only one of the module and the state dict has the keys {odd}. No table was changed.")
+            raise CheckpointError(
+                f"Only one of the module and the state dict has the keys {odd}. No table was changed."
+            )
         return super().load_state_dict(state_dict, strict, assign)
 
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
@@ -70,7 +72,7 @@ class Lookup(nn.Module):
             if getattr(stored, "shape", None) != table.weight.shape:
                 raise CheckpointError(
                     f"Table {name!r} has shape {tuple(table.weight.shape)}, but the state dict holds "
-                    f"{tuple(stored.shape) if isinstance(stored, Tensor) else type(stored)} for it. No table was changed."
+                    f"{tuple(stored.shape) if isinstance(stored, Tensor) else type(stored)}. No table was changed."
                 )
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 

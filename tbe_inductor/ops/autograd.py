@@ -104,7 +104,8 @@ def _route(tables: tuple[tuple[torch.dtype, bool], ...], rules: str) -> _Routes:
     ordinary = [GRADIENT.key if want and not key else "" for key, want in zip(keys, wanted, strict=True)]
     # Each input costs the engine microseconds, and fused tables get no gradient, so the first stands for them all.
     inputs = [i for i, key in enumerate(ordinary) if key] + [i for i, key in enumerate(fused) if key][:1]
-    return _Routes(*(encode_kinds(dtypes, keys) if any(keys) else "" for keys in (fused, ordinary)), inputs)
+    fused_kinds, ordinary_kinds = (encode_kinds(dtypes, keys) if any(keys) else "" for keys in (fused, ordinary))
+    return _Routes(fused_kinds, ordinary_kinds, inputs)
 
 
 class _Lookup(torch.autograd.Function):

@@ -72,5 +72,7 @@ table_grads = define("sparse_table_grads(..., Tensor grad, str kinds) -> Tensor[
 
 
 # The sum of two such gradients, in a graph that looks a table up twice. See the lowering of `table_grads`.
-add = torch.library.custom_op("tbe_inductor::add_sparse", lambda a, b: a + b, mutates_args=(), schema="(Tensor a, Tensor b) -> Tensor")
-add.register_fake(lambda a, b: _no_rows(a, *a.shape, a.dtype))
+add = torch.library.custom_op(
+    "tbe_inductor::add_sparse", lambda a, b: a + b, mutates_args=(), schema="(Tensor a, Tensor b) -> Tensor"
+)
+add.register_fake(lambda a, b: _no_rows(a, a.shape[0], a.shape[1], a.dtype))

@@ -34,7 +34,8 @@ class Accumulator:
         copies = [submission._replace(gradient=_copy(submission)) for submission in submissions]
 
         def keep() -> None:
-            if self.probe is None:
+            if self.probe is None or self.probe.grad is None:
+                self.clear()
                 self.probe = nn.Parameter(copies[0].gradient.grad.new_zeros(()))
                 self.probe.grad = torch.ones_like(self.probe)
                 self.show_probe(first_group)
@@ -85,7 +86,7 @@ class Accumulator:
 def _copy(submission: Submission) -> Gradient:
     """The caller may refill its ids before `step()`. float32 keeps small gradients when they are unscaled."""
     gradient = submission.gradient
-    batch = Batch(*(x.detach().clone() if isinstance(x, Tensor) else x for x in gradient.batch))
+    batch = Batch._make(x.detach().clone() if isinstance(x, Tensor) else x for x in gradient.batch)
     grad = gradient.grad.detach().to(torch.float32, copy=True, memory_format=torch.contiguous_format)
     return gradient._replace(
         batch=batch, grad=grad, kernel=gradient.kernel if gradient.grad.dtype == grad.dtype else None

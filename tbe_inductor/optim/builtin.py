@@ -1,8 +1,8 @@
 """The built-in optimizers. Each is written as a user's own would be, and takes `FusedOptimizer`'s options too."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import SimpleNamespace as Values
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -61,6 +61,8 @@ class RowwiseAdagrad(FusedOptimizer):
 class _Moments(FusedOptimizer):
     """What the Adams and the LAMBs share. The second moment is rowwise if the subclass declares it so."""
 
+    elementwise_state: ClassVar[Sequence[str]] = ("exp_avg", "exp_avg_sq")
+
     def _direction(self, grad: Tensor, state: Values, hyper: Values) -> Tensor:
         beta1, beta2 = hyper.betas
         squares = grad.square().mean() if self.rowwise_state else grad.square()
@@ -72,8 +74,6 @@ class _Moments(FusedOptimizer):
 
 class Adam(_Moments):
     """Adam on the touched rows, with the table's number of updates in the bias correction."""
-
-    elementwise_state = ("exp_avg", "exp_avg_sq")
 
     def __init__(
         self,
@@ -100,8 +100,6 @@ class PartialRowwiseAdam(Adam):
 
 class LAMB(_Moments):
     """Adam's direction, scaled for each row to the row's own norm."""
-
-    elementwise_state = ("exp_avg", "exp_avg_sq")
 
     def __init__(
         self,

@@ -124,7 +124,9 @@ class FusedOptimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """With `in_backward=False`, applies the gradients kept since the last step. Otherwise only checks the loop."""
         # Popped, since GradScaler would leave them behind if this raised, and put back for it to delete if not.
-        scaler = {name: vars(self).pop(name) for name in ("grad_scale", "found_inf") if name in vars(self)}
+        scaler: dict[str, Any] = {
+            name: vars(self).pop(name) for name in ("grad_scale", "found_inf") if name in vars(self)
+        }
         loss = None if closure is None else torch.enable_grad()(closure)()
         if lost := self._roster.lost:
             raise UsageError(f"A newer optimizer has taken over the tables {lost}. Step that one, or use exclude=.")

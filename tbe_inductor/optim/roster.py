@@ -5,7 +5,7 @@ Work per table is slow in Python, so a step only checks, in C, that nothing has 
 
 import itertools
 import operator
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -93,10 +93,10 @@ class Roster:
     def _settings(self) -> list[settings.Settings]:
         return [settings.read(group, self.optimizer._options) for group in self.optimizer.param_groups]
 
-    def _take_snapshot(self, shapes: Sequence[settings.Shape], weights: Iterable[Tensor]) -> object:
-        # The trainees keep these tensors alive, so an id cannot be reused.
-        tensors = [*weights, *itertools.chain.from_iterable(map(dict.values, self.optimizer.state.values()))]
-        return shapes, self.seed, list(map(id, tensors)), list(map(Tensor.data_ptr, tensors))
+    def _take_snapshot(self, shapes: Sequence[settings.Shape], weights: Sequence[Tensor]) -> object:
+        # The trainees keep these tensors alive, so another tensor cannot take the id or the address of one.
+        state = itertools.chain.from_iterable(map(dict.values, self.optimizer.state.values()))
+        return shapes, self.seed, [*map(id, weights), *map(Tensor.data_ptr, itertools.chain(weights, state))]
 
     def _refresh(self, shapes: Sequence[settings.Shape], seed: int) -> None:
         self._snapshot = None

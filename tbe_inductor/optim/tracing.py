@@ -39,7 +39,7 @@ def trace_rule(optimizer: "FusedOptimizer", shape: Shape, dim: int, narrow: bool
     ) -> tuple[Tensor, list[Tensor]]:
         hyper = SimpleNamespace(**shape.assemble(values), step=values["step"])
         mode = None if optimizer._decays_itself else hyper.weight_decay_mode
-        decay = None if mode is None else hyper.weight_decay * weight  # before `update` can change `weight` in place
+        decay = 0 if mode is None else hyper.weight_decay * weight  # before `update` can change `weight` in place
         new_state = SimpleNamespace(**state)
         new_weight = optimizer.update(weight, grad + decay if mode == "l2" else grad, new_state, hyper)
 

@@ -141,6 +141,8 @@ DERIVED: dict[str, Callable[..., Any]] = {
     "relu": lambda f, x: f("maximum", x, 0),
     "clamp": _clamp,
     "isnan": lambda f, x: f("ne", x, x),
+    "isposinf": lambda f, x: f("eq", x, math.inf),
+    "isneginf": lambda f, x: f("eq", x, -math.inf),
     "isinf": lambda f, x: f("eq", f("abs", x), math.inf),
     **dict.fromkeys(("logical_and", "bitwise_and"), _both),
     **dict.fromkeys(("logical_or", "bitwise_or"), _either),

@@ -16,7 +16,7 @@ from .rule import Node, Rule, Scope, State
 aten = torch.ops.aten
 
 # (weight, grad, state, hyperparameters and "step") -> (new weight, new state)
-RowUpdate = Callable[[Tensor, Tensor, dict[str, Tensor], dict[str, Tensor]], tuple[Tensor | None, list[Tensor]]]
+RowUpdate = Callable[[Tensor, Tensor, dict[str, Tensor], dict[str, Tensor]], tuple[Tensor, list[Tensor]]]
 
 _READS_VALUE = (
     "the update reads a tensor's value in Python, through `if`, bool(), float() or .item(), which cannot be traced. "
@@ -46,7 +46,7 @@ def trace(
         "step": Scope.TABLE,
     }
 
-    def flat_update(*tensors: Tensor) -> list[Tensor | None]:
+    def flat_update(*tensors: Tensor) -> list[Tensor]:
         weight, grad, *rest = (tensor.clone() for tensor in tensors)  # an update may work in place
         state_values = dict(zip((s.name for s in state), rest, strict=False))
         hyper_values = dict(zip((*hyperparameters, "step"), rest[len(state) :], strict=True))
@@ -62,7 +62,7 @@ def trace(
     *nodes, output = graph.graph.nodes
     for node in nodes:
         values[node] = next(arguments) if node.op == "placeholder" else _translate(name, f, node, values, dim)
-    new_weight, *new_state = (None if node is None else values[node] for node in output.args[0])
+    new_weight, *new_state = (values[node] for node in output.args[0])
 
     for position, (key, rowwise) in enumerate(state):
         if rowwise and dim > 1 and new_state[position].scope == Scope.ELEMENT:
@@ -73,14 +73,14 @@ def trace(
         tuple(hyperparameters),
         tuple(state),
         tuple(f.positions),
-        None if new_weight is None else new_weight.position,
+        new_weight.position,
         tuple(value.position for value in new_state),
         stochastic_rounding,
     ).interned()
 
 
 def _capture(name: str, function: Callable[..., Any], examples: list[Tensor]) -> fx.GraphModule:
-    decompositions = _compat.get_decompositions(_TORCH_DECOMPOSITIONS)
+    decompositions: Any = _compat.get_decompositions(_TORCH_DECOMPOSITIONS)
     functional = torch.func.functionalize(function)
     try:
         with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
@@ -101,8 +101,10 @@ def _translate(name: str, f: Program, node: fx.Node, values: dict[fx.Node, Any],
             raise RuleError(f"{name}: the update uses a constant tensor of several values. Only scalars can be traced.")
         return f.value(constant.item())
 
-    op = getattr(node.target, "overloadpacket", node.target).__name__
-    args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+    target: Any = node.target
+    op = getattr(target, "overloadpacket", target).__name__
+    args: Any = fx.node.map_arg(node.args, values.__getitem__)
+    kwargs: Any = fx.node.map_arg(node.kwargs, values.__getitem__)
     result = node.meta.get("val")
     unsupported = RuleError(
         f"{name}: the update uses {op} ({node.target}) in a way that cannot be traced into a kernel. Use elementwise "
@@ -112,8 +114,10 @@ def _translate(name: str, f: Program, node: fx.Node, values: dict[fx.Node, Any],
         raise RuleError(f"{name}: {_READS_VALUE}")
     if not isinstance(result, Tensor) or kwargs.get("rounding_mode") or "decimals" in kwargs:
         raise unsupported
+    if op == "select" and (dim == 1 or args[0].scope != Scope.ELEMENT):  # of a single number
+        return args[0]
     try:
-        value = f.value(DERIVED[op](f, *args, **kwargs)) if op not in PRIMITIVES or op in DERIVED else f(op, *args)
+        value = f(op, *args) if op in PRIMITIVES and op not in DERIVED else f.value(DERIVED[op](f, *args, **kwargs))
     except (KeyError, TypeError):  # an operation, or an overload of one, that is not in the tables
         raise unsupported from None
 

@@ -142,6 +142,7 @@ def _describe_offsets(faults: Faults, spec: Spec) -> str:
     else:
         problem = f"must end at the number of ids, which is {faults.total_ids}"
     return (
-        f"offsets[{faults.offset_position}] is {faults.offset_value}, in the bags of {spec.label(faults.offset_feature)}, "
-        f"but offsets {problem}. They are the running sum of the bags' lengths; pack() builds them."
+        f"offsets[{faults.offset_position}] is {faults.offset_value}, in the bags of "
+        f"{spec.label(faults.offset_feature)}, but offsets {problem}. They are the running sum of the bags' lengths; "
+        "pack() builds them."
     )

@@ -49,7 +49,9 @@ def weight_grad(
     faults.raise_after_backward(record, [spec])
 
 
-def _prepare(op: str, kernel: Kernel | None, spec: Spec, batch: Batch, weights: Sequence[Tensor]) -> tuple[Plan, Variant]:
+def _prepare(
+    op: str, kernel: Kernel | None, spec: Spec, batch: Batch, weights: Sequence[Tensor]
+) -> tuple[Plan, Variant]:
     """Checks a call. All but its sizes is checked once, and after that only compared with what passed, in C++."""
     vectors = batch[: 2 if batch.per_sample_weights is None else 3]
     backend = kernel.backend if kernel else backend_for(weights[0].device)

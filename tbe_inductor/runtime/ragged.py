@@ -36,12 +36,14 @@ def locate_bags(calls: Sequence[tuple[Spec, Batch]]) -> dict[str, Tensor]:
         id_start += batch.indices.shape[0]
 
     device, bits = calls[0][1].indices.device, info_B_num_bits(len(bag_starts) - 1)
+    return {"bag_starts": on_device(bag_starts, torch.int64, device), **_by_bag(blocks, bag_starts[-1], bits, device)}
+
+
+def _by_bag(blocks: list[tuple[int, ...]], total: int, bits: int, device: torch.device) -> dict[str, Tensor]:
     t, feature_start, start, bags, offset, stride = on_device(blocks, torch.int64, device).unbind(1)
-    block = torch.repeat_interleave(bags, output_size=bag_starts[-1])
-    bag = torch.arange(bag_starts[-1], device=device)
+    block, bag = torch.repeat_interleave(bags, output_size=total), torch.arange(total, device=device)
     b = (bag - feature_start.index_select(0, block)) & ((1 << bits) - 1)
     return {
-        "bag_starts": on_device(bag_starts, torch.int64, device),
         "b_t_map": ((t << bits).index_select(0, block) | b).to(torch.int32),
         "row_offsets": (offset - start * stride).index_select(0, block) + bag * stride.index_select(0, block),
     }

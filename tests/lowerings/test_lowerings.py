@@ -72,7 +72,7 @@ def test_the_number_of_ids_may_be_unbacked_and_zero(device, pooled):
     def sliced(padded, offsets, weights):
         N = offsets[-1].item()
         torch._check(N >= 0)
-        torch._check(N <= padded.shape[0])
+        torch._check(padded.shape[0] >= N)
         return rig.module(padded[:N], offsets, weights[:N] if pooled else None)
 
     def run(call):

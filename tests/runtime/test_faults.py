@@ -88,7 +88,7 @@ def test_ids_that_are_overwritten_behind_autograd_change_nothing():
 @pytest.fixture(params=["interpreter", GPU])
 def late_device(request, monkeypatch):
     """A device that cannot raise at once. The interpreter is made to act as one."""
-    monkeypatch.setattr(faults, "is_asynchronous", lambda device: True)
+    monkeypatch.setattr(faults, "is_asynchronous", lambda tensor: True)
     return select_backend(request.param, monkeypatch)
 
 
