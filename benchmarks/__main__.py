@@ -85,15 +85,22 @@ def compare(name: str, workload: Workload, scenario: str, args: argparse.Namespa
     return rows
 
 
-def memory_by_rows(name: str, workload: Workload, device: torch.device) -> dict[str, Any]:
-    """A step's peak memory, beyond tables and state, with a tenth of the rows and with all of them."""
-    peaks = []
-    for divisor in (10, 1):
-        scaled = dataclasses.replace(workload, rows=[-(-rows // divisor) for rows in workload.rows])
-        run = Run(scaled, SCENARIOS["float32"], device)
-        peaks.append(run.peak_megabytes(run.contenders[0], "step"))
-    print(f"\n{name}, a step's peak memory: {_megabytes(peaks[0])}, and {_megabytes(peaks[1])} with ten times the rows")
-    return {"workload": name, "megabytes": peaks[0], "megabytes_with_ten_times_the_rows": peaks[1]}
+def scaling(name: str, workload: Workload, args: argparse.Namespace) -> dict[str, Any]:
+    """Our eager step's time and peak memory, as the tables and then the batch grow tenfold."""
+    sizes = {
+        "a tenth of the rows": dataclasses.replace(workload, rows=[-(-rows // 10) for rows in workload.rows]),
+        "as it is": workload,
+        "ten times the ids": dataclasses.replace(workload, batch_size=10 * workload.batch_size),
+    }
+    print(f"\n{name}, how our step scales")
+    rows: dict[str, Any] = {"workload": name}
+    for label, scaled in sizes.items():
+        run = Run(scaled, SCENARIOS["float32"], args.device)
+        del run.contenders[1:]
+        (result,) = run.time("step", min(args.rounds, 5))
+        print(f"  {label:<20}{result.milliseconds:9.3f} ms   peak {_megabytes(result.peak_megabytes)}")
+        rows[label] = {"milliseconds": result.milliseconds, "peak_megabytes": result.peak_megabytes}
+    return rows
 
 
 def main() -> None:
@@ -102,12 +109,12 @@ def main() -> None:
     hardware, bandwidth = measure.hardware(args.device), measure.streaming_bandwidth(args.device) / 1e9
     print(f"{hardware}; torch {torch.__version__}; streaming read {bandwidth:.1f} GB/s")
 
-    rows, memory = [], []
+    rows, scales = [], []
     for name, workload in workloads.items():
         for scenario in args.scenarios:
             rows += compare(name, workload, scenario, args)
             gc.collect()  # tables and their optimizer hold each other
-        memory.append(memory_by_rows(name, workload, args.device))
+        scales.append(scaling(name, workload, args))
         gc.collect()
 
     print(f"\n{'Against the fastest peer':<26}" + "".join(f"{name:>9}" for name in [*workloads, "geomean"]))
@@ -117,7 +124,7 @@ def main() -> None:
         print(f"{task:<26}" + "".join(f"{cell:8.2f}x" if cell else f"{'-':>9}" for cell in cells))
     if args.json:
         setting = {"hardware": hardware, "torch": torch.__version__, "streaming_gigabytes_per_second": bandwidth}
-        args.json.write_text(json.dumps({**setting, "results": rows, "memory": memory}, indent=1) + "\n")
+        args.json.write_text(json.dumps({**setting, "results": rows, "scaling": scales}, indent=1) + "\n")
 
 
 if __name__ == "__main__":

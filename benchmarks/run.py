@@ -64,14 +64,9 @@ class Run:
         results = []
         for contender in self.contenders:
             seconds = statistics.median(samples[contender.name][_WARM_UP:])
-            peak = self.peak_megabytes(contender, task)
-            results.append(Result(contender.name, contender.ours, seconds * 1e3, row_bytes / seconds / 1e9, peak))
+            peak = measure.peak_bytes(self._work(contender, task), self.device)
+            results.append(Result(contender.name, contender.ours, seconds * 1e3, row_bytes / seconds / 1e9, peak and peak / 1e6))
         return results
-
-    def peak_megabytes(self, contender: Contender, task: str) -> float | None:
-        self._work(contender, task)()
-        peak = measure.peak_bytes(self._work(contender, task), self.device)
-        return None if peak is None else peak / 1e6
 
     def _draw(self) -> tuple[Tensor, Tensor, Tensor]:
         indices, offsets = (tensor.to(self.device) for tensor in self.workload.draw(self.generator))

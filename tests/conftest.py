@@ -48,6 +48,11 @@ def fast_device(request, monkeypatch):
     return select_backend(request.param, monkeypatch)
 
 
+@pytest.fixture(params=["interpreter", GPU])
+def triton_device(request, monkeypatch):
+    return select_backend(request.param, monkeypatch)
+
+
 @pytest.fixture(params=[False, True], ids=["eager", "compiled"])
 def compiled(request):
     return request.param

@@ -1,4 +1,4 @@
-"""The IR node of a generated kernel."""
+"""The IR nodes of generated kernels."""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -30,7 +30,6 @@ class GeneratedKernel(ir.ExternKernel):
         tensors = [leaf for leaf in leaves if isinstance(leaf, ir.IRNode)]
         sizes = [leaf for leaf in leaves if isinstance(leaf, sympy.Expr)]
         super().__init__(None, ir.NoneLayout(device=tensors[0].get_device()), tensors, sizes)
-        self.buffer_names = [tensor.get_name() for tensor in tensors]
         self.name = V.graph.register_buffer(self)
         V.graph.register_operation(self)
         self.mutation_outputs = [
@@ -45,9 +44,6 @@ class GeneratedKernel(ir.ExternKernel):
     def should_allocate(self) -> bool:
         return False
 
-    def has_side_effects(self) -> bool:
-        return self.variant.op == "update"
-
     def codegen(self, wrapper: Any) -> None:
         wrapper.add_import_once("from tbe_inductor import runtime as tbe_runtime")
         source, backend = render(self.variant), self.variant.inputs.backend
@@ -56,8 +52,45 @@ class GeneratedKernel(ir.ExternKernel):
         else:
             loader = f"tbe_runtime.load_triton(r'''{source}''')"
         kernel = f"tbe_runtime.Kernel({backend!r}, {_define(wrapper, self.variant.op, loader)})"
-        arguments = ", ".join(_expression(wrapper, argument) for argument in self.arguments)
+        arguments = ", ".join(self._expression(wrapper, argument) for argument in self.arguments)
         wrapper.writeline(f"tbe_runtime.{self.launcher.__name__}({kernel}, {arguments})")
+
+    def _reference(self, tensor: Any) -> str:
+        return tensor.codegen_reference()
+
+    def _expression(self, wrapper: Any, value: Any) -> str:
+        if isinstance(value, ir.IRNode):
+            return self._reference(value)
+        if isinstance(value, Spec):
+            return _define(wrapper, "spec", f"tbe_runtime.Spec.parse({value.text!r})")
+        if isinstance(value, list | tuple):
+            items = ", ".join(self._expression(wrapper, item) for item in value)
+            return f"tbe_runtime.Batch({items})" if isinstance(value, Batch) else f"[{items}]"
+        return pexpr(V.graph.sizevars.simplify(value)) if isinstance(value, sympy.Expr) else repr(value)
+
+
+class DeferredKernel(GeneratedKernel):
+    """A kernel that reads its arguments at the end of the backward pass, after the graph has returned.
+
+    Inductor takes them to be dead by then. Their memory is kept from reuse, and one that the graph itself writes to,
+    as it does when it has made a scatter work in place, is copied.
+    """
+
+    def has_side_effects(self) -> bool:
+        return True
+
+    def _reference(self, tensor: Any) -> str:
+        memory = _with_bases(tensor.get_name())
+        V.graph.never_reuse_buffers.update(memory)
+        overwritten = any(not memory.isdisjoint(_with_bases(name)) for name in V.graph.mutated_buffers)
+        is_handle = tensor.get_name() in self.mutation_outputs[0].get_mutation_names()
+        return tensor.codegen_reference() + (".clone()" if overwritten and not is_handle else "")
+
+
+def _with_bases(name: str) -> set[str]:
+    """A buffer, and all those of which it is a view."""
+    buffer = V.graph.name_to_buffer.get(name)
+    return {name}.union(*map(_with_bases, buffer.get_inputs_that_alias_output() if buffer else ()))
 
 
 def _define(wrapper: Any, kind: str, expression: str) -> str:
@@ -67,14 +100,3 @@ def _define(wrapper: Any, kind: str, expression: str) -> str:
         wrapper.src_to_kernel[name] = name
         wrapper.define_kernel(name, expression, gpu=False)
     return name
-
-
-def _expression(wrapper: Any, value: Any) -> str:
-    if isinstance(value, ir.IRNode):
-        return value.codegen_reference()
-    if isinstance(value, Spec):
-        return _define(wrapper, "spec", f"tbe_runtime.Spec.parse({value.text!r})")
-    if isinstance(value, list | tuple):
-        items = ", ".join(_expression(wrapper, item) for item in value)
-        return f"tbe_runtime.Batch({items})" if isinstance(value, Batch) else f"[{items}]"
-    return pexpr(V.graph.sizevars.simplify(value)) if isinstance(value, sympy.Expr) else repr(value)

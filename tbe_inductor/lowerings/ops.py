@@ -14,7 +14,7 @@ from ..runtime.loader import backend_for
 from ..runtime.update import update_variant
 from ..spec import Spec
 from ..templates import Inputs, Kind, Variant
-from .node import GeneratedKernel
+from .node import DeferredKernel, GeneratedKernel
 
 
 def _lowers(op: Any) -> Callable[[Callable[..., Any]], None]:
@@ -64,10 +64,7 @@ def _(spec: Spec, batch: Batch, inputs: Inputs, weights: list[Any], grad: Any) -
 
 @_lowers(library.update)
 def _(spec: Spec, batch: Batch, inputs: Inputs, grad: Any, kinds: str, handle: Any) -> None:
-    arguments = (spec, batch, grad, kinds, handle)
-    node = GeneratedKernel(update_variant(spec, kinds, inputs), runtime.submit, arguments, [handle])
-    # The kernel runs at the end of the backward pass, after this graph has returned.
-    V.graph.never_reuse_buffers.update(node.buffer_names)
+    DeferredKernel(update_variant(spec, kinds, inputs), runtime.submit, (spec, batch, grad, kinds, handle), [handle])
 
 
 @_lowers(library.table_grads)

@@ -115,21 +115,39 @@ def test_attaching_or_replacing_an_optimizer_after_compiling_takes_effect():
         rig.attach(name).train(rig.draw())
 
 
-def test_buffers_outlive_the_graph_that_submitted_them(device):
-    """Three lookups between matmuls of one width: Inductor would reuse each gradient's buffer for the next."""
+def between_matmuls(look_up, x, matrix):
+    """Inductor would reuse each gradient's buffer for the next."""
+    for shift in range(3):
+        x = (x + look_up(shift)) @ matrix @ matrix
+    return x
+
+
+def beside_a_scatter(look_up, x, matrix):
+    """The scatter's backward would zero rows of the lookup's gradient in place."""
+    x = x @ matrix
+    x[torch.arange(2, device=x.device) * 3] = 0.0
+    return (x + look_up(0)) @ matrix
+
+
+def before_a_split(look_up, x, matrix):
+    """One gradient is a view of a concatenation's buffer, which would be reused."""
+    first, second = (torch.cat([x, x]) @ matrix @ matrix @ matrix).split(4)
+    return (first + look_up(0)) @ matrix + (second + look_up(1)) @ matrix.T
+
+
+@pytest.mark.parametrize("model", [between_matmuls, beside_a_scatter, before_a_split])
+def test_a_gradient_outlives_the_graph_that_submitted_it(device, model):
     bags = tbe.EmbeddingBags([tbe.Table(9, 12)], device=device)
-    matrix, offsets = torch.randn(12, 12, device=device) / 3, torch.arange(5, device=device)
+    twin, matrix = copy.deepcopy(bags), torch.randn(12, 12, device=device) / 3
+    x = torch.randn(4, 12, device=device, requires_grad=True)
+    ids, offsets = torch.tensor([1, 5, 5, 2], device=device), torch.arange(5, device=device)
 
-    def model(bags, ids):
-        x = 0
-        for shift in range(3):
-            x = (x + bags((ids + shift) % 9, offsets)) @ matrix @ matrix
-        return x.square().sum()
+    def loss(bags):
+        return model(lambda shift: bags((ids + shift) % 9, offsets), x, matrix).square().sum()
 
-    twin, ids = copy.deepcopy(bags), torch.tensor([1, 5, 5, 2], device=device)
-    for module, function in ((bags, model), (twin, torch.compile(model, fullgraph=True))):
-        tbe.optim.SGD(module, lr=0.1)
-        function(module, ids).backward()
+    for module, function in ((bags, loss), (twin, torch.compile(loss, fullgraph=True))):
+        tbe.optim.SGD(module, lr=0.01)
+        function(module).backward()
     torch.testing.assert_close(snapshot(twin), snapshot(bags))
 
 

@@ -34,10 +34,8 @@ def test_each_optimizer_under_both_decays_and_the_limits(device, compiled, name)
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_defaults_and_zeros(name, monkeypatch):
-    pytest.importorskip("triton")
-    device = "cuda" if torch.cuda.is_available() else monkeypatch.setenv("TBE_BACKEND", "triton") or "cpu"
-    rig = Rig(device, tables=[tbe.Table(3, 4)])
+def test_defaults_and_zeros(triton_device, name):
+    rig = Rig(triton_device, tables=[tbe.Table(3, 4)])
     rig.optimizers, rig.rules = (
         [getattr(tbe.optim, name)(rig.module, weight_decay=0.1)],
         {"0": (name, {"weight_decay": 0.1})},

@@ -7,7 +7,6 @@ import tbe_inductor as tbe
 from tbe_inductor import errors
 from tbe_inductor.runtime import faults
 
-from ..conftest import GPU, select_backend
 from ..rig import Rig, assert_same_bits, snapshot
 
 IDS, LENGTHS = [1, 2, 3, 4, 0, 1, 22, 5], [2, 1, 1, 2, 0, 2]
@@ -85,11 +84,11 @@ def test_ids_that_are_overwritten_behind_autograd_change_nothing():
     assert_same_bits(snapshot(rig.module, rig.optimizer), before)
 
 
-@pytest.fixture(params=["interpreter", GPU])
-def late_device(request, monkeypatch):
+@pytest.fixture
+def late_device(triton_device, monkeypatch):
     """A device that cannot raise at once. The interpreter is made to act as one."""
     monkeypatch.setattr(faults, "is_asynchronous", lambda tensor: True)
-    return select_backend(request.param, monkeypatch)
+    return triton_device
 
 
 @pytest.mark.parametrize("asker", ["check", "module state", "optimizer state", "next call"])

@@ -12,22 +12,22 @@ from benchmarks.measure import peak_bytes
 from ..rig import Rig, assert_same_bits, snapshot
 
 
-def test_a_table_of_more_than_2_to_the_31_elements(fast_device, monkeypatch):
+def test_a_table_of_more_than_2_to_the_31_elements(device, monkeypatch):
     # Left uninitialised, so that only the touched pages take memory.
     monkeypatch.setattr(tbe.modules.EmbeddingTable, "reset_parameters", lambda self: None)
     for rows, dim in ((2**27 + 9, 16), (2**31 + 9, 1)):
-        bags = tbe.EmbeddingBags([tbe.Table(rows, dim, dtype=torch.float16)], device=fast_device)
+        bags = tbe.EmbeddingBags([tbe.Table(rows, dim, dtype=torch.float16)], device=device)
         tbe.optim.SGD(bags, lr=0.5)
-        ids, weight = torch.tensor([rows - 1, 8, rows - 1], device=fast_device), bags.table_weights()[0].detach()
+        ids, weight = torch.tensor([rows - 1, 8, rows - 1], device=device), bags.table_weights()[0].detach()
         weight[rows - 1], weight[8] = 3, 5
-        output = bags(ids, torch.tensor([0, 1, 3], device=fast_device))
+        output = bags(ids, torch.tensor([0, 1, 3], device=device))
         assert output.tolist() == [[3] * dim, [8] * dim]
         output.sum().backward()
         assert weight[ids[:2]].tolist() == [[2] * dim, [4.5] * dim]
 
 
-def test_a_thousand_tables(fast_device):
-    rig = Rig(fast_device, tables=[tbe.Table(2 + t % 3, (3, 12)[t % 2], pooling="mean") for t in range(1000)]).attach()
+def test_a_thousand_tables(device):
+    rig = Rig(device, tables=[tbe.Table(2 + t % 3, (3, 12)[t % 2], pooling="mean") for t in range(1000)]).attach()
     rig.train(rig.draw(B=2, longest=2))
 
 
