@@ -65,7 +65,9 @@ class Run:
         for contender in self.contenders:
             seconds = statistics.median(samples[contender.name][_WARM_UP:])
             peak = measure.peak_bytes(self._work(contender, task), self.device)
-            results.append(Result(contender.name, contender.ours, seconds * 1e3, row_bytes / seconds / 1e9, peak and peak / 1e6))
+            results.append(
+                Result(contender.name, contender.ours, seconds * 1e3, row_bytes / seconds / 1e9, peak and peak / 1e6)
+            )
         return results
 
     def _draw(self) -> tuple[Tensor, Tensor, Tensor]:

@@ -44,6 +44,8 @@ __all__ = [
     "pytree",
 ]
 
+_SKIPS_PARAMETER_GUARDS = torch.__version__ < "2.14"
+
 below_autograd = torch._C._AutoDispatchBelowAutograd
 find_cpp_compiler = cpp_builder.get_cpp_compiler
 load_cpp = CppPythonBindingsCodeCache.load_pybinding
@@ -68,6 +70,14 @@ def in_compiled_autograd() -> bool:
 def is_exporting() -> bool:
     """Dynamo 2.11 answers `torch.compiler.is_exporting()` with True under plain `torch.compile` too."""
     return torch.compiler._is_exporting_flag
+
+
+def guard_parameter(weight: torch.Tensor) -> bool:
+    """Makes Dynamo recompile when `weight`, whose `.grad` is to stay None, is frozen, thawed or converted.
+
+    Torch 2.11 skips a Parameter's guard while its module's dict is unchanged, unless an attribute is guarded too.
+    """
+    return _SKIPS_PARAMETER_GUARDS and weight.grad is None
 
 
 def in_dual_level() -> bool:

@@ -28,3 +28,17 @@ def test_cuda_graphs_skip_no_update():
     rig.forward = torch.compile(rig.module, mode="reduce-overhead", fullgraph=True)
     for _ in range(5):
         rig.train(rig.draw(shortest=2, longest=2))
+
+
+def test_a_lookup_on_a_side_stream_is_waited_for():
+    rig, side = Rig("cuda").attach(), torch.cuda.Stream()
+
+    def run(call):
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            output = rig.run(call)
+            output.register_hook(lambda grad: torch.cuda._sleep(10**8) or grad * 1)
+        torch.cuda.current_stream().wait_stream(side)
+        return [output]
+
+    rig.train(rig.draw(), run=run)

@@ -51,7 +51,7 @@ class GeneratedKernel(ir.ExternKernel):
             loader = f"async_compile.cpp_pybinding({cpp_types(self.variant)!r}, r'''{source}''')"
         else:
             loader = f"tbe_runtime.load_triton(r'''{source}''')"
-        kernel = f"tbe_runtime.Kernel({backend!r}, {_define(wrapper, self.variant.op, loader)})"
+        kernel = f"tbe_runtime.Kernel({backend!r}, {self.variant.key!r}, {_define(wrapper, self.variant.op, loader)})"
         arguments = ", ".join(self._expression(wrapper, argument) for argument in self.arguments)
         wrapper.writeline(f"tbe_runtime.{self.launcher.__name__}({kernel}, {arguments})")
 

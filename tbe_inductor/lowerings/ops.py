@@ -11,7 +11,7 @@ from .._compat import V, lowering
 from ..meta import Batch
 from ..ops import library, sparse
 from ..runtime.loader import backend_for
-from ..runtime.update import update_variant
+from ..runtime.update import decode_kinds
 from ..spec import Spec
 from ..templates import Inputs, Kind, Variant
 from .node import DeferredKernel, GeneratedKernel
@@ -47,6 +47,10 @@ def _reading(op: str, spec: Spec, weights: list[Any], inputs: Inputs) -> Variant
     return Variant.of(op, [spec], kinds, inputs)
 
 
+def _updating(spec: Spec, kinds: str, inputs: Inputs) -> Variant:
+    return Variant.of("update", [spec], filter(None, decode_kinds(spec, kinds)), inputs)
+
+
 @_lowers(library.lookup)
 def _(spec: Spec, batch: Batch, inputs: Inputs, weights: list[Any], *_: object) -> Any:
     output = _outputs()
@@ -56,23 +60,21 @@ def _(spec: Spec, batch: Batch, inputs: Inputs, weights: list[Any], *_: object) 
 
 @_lowers(library.weight_grad)
 def _(spec: Spec, batch: Batch, inputs: Inputs, weights: list[Any], grad: Any) -> Any:
-    output, variant = _outputs(), _reading("weight_grad", spec, weights, inputs._replace(weighted=False))
-    arguments = (spec, batch._replace(per_sample_weights=None), weights, grad, output)
+    output, variant = _outputs(), _reading("weight_grad", spec, weights, inputs)
+    arguments = (spec, batch, weights, grad, output)
     GeneratedKernel(variant, runtime.weight_grad, arguments, [output])
     return output
 
 
 @_lowers(library.update)
 def _(spec: Spec, batch: Batch, inputs: Inputs, grad: Any, kinds: str, handle: Any) -> None:
-    DeferredKernel(update_variant(spec, kinds, inputs), runtime.submit, (spec, batch, grad, kinds, handle), [handle])
+    DeferredKernel(_updating(spec, kinds, inputs), runtime.submit, (spec, batch, grad, kinds, handle), [handle])
 
 
 @_lowers(library.table_grads)
 def _(spec: Spec, batch: Batch, inputs: Inputs, grad: Any, kinds: str) -> list[Any]:
     outputs = _outputs()
-    GeneratedKernel(
-        update_variant(spec, kinds, inputs), runtime.table_grads, (spec, batch, grad, kinds, outputs), outputs
-    )
+    GeneratedKernel(_updating(spec, kinds, inputs), runtime.table_grads, (spec, batch, grad, kinds, outputs), outputs)
     return outputs
 
 

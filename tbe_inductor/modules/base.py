@@ -72,7 +72,8 @@ class Lookup(nn.Module):
             if getattr(stored, "shape", None) != table.weight.shape:
                 raise CheckpointError(
                     f"Table {name!r} has shape {tuple(table.weight.shape)}, but the state dict holds "
-                    f"{tuple(stored.shape) if isinstance(stored, Tensor) else type(stored)}. No table was changed."
+                    f"{tuple(stored.shape) if isinstance(stored, Tensor) else type(stored)}. "
+                    "None of this lookup's tables was changed."
                 )
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 

@@ -59,6 +59,11 @@ class EmbeddingBags(Lookup):
             feature_requires_grad: `[T]` flags. The per-sample weights of a feature flagged 0 get a zero gradient.
         """
         batch = Batch(indices, offsets, None, self._flatten(batch_sizes))
+        if feature_requires_grad is not None and len(feature_requires_grad) != len(self._dims):
+            raise ShapeError(
+                f"feature_requires_grad has {len(feature_requires_grad)} entries, but needs {len(self._dims)} flags, "
+                "one per feature."
+            )
         if per_sample_weights is not None:
             if not isinstance(per_sample_weights, Tensor) or not per_sample_weights.is_floating_point():
                 found = per_sample_weights.dtype if isinstance(per_sample_weights, Tensor) else type(per_sample_weights)
@@ -102,11 +107,7 @@ class EmbeddingBags(Lookup):
 
     def _detach_features(self, weights: Tensor, batch: Batch, flags: Sequence[bool] | Tensor) -> Tensor:
         T, offsets, sizes = len(self._dims), batch.offsets, batch.batch_sizes
-        wanted = torch.as_tensor(flags).to(weights.device, non_blocking=True) != 0
-        if wanted.shape != (T,):
-            raise ShapeError(
-                f"feature_requires_grad has shape {tuple(wanted.shape)}, but needs {T} flags, one per feature."
-            )
+        wanted = torch.as_tensor(flags).view(T).to(weights.device, non_blocking=True) != 0
         if not isinstance(offsets, Tensor) or offsets.dim() != 1 or weights.dim() != 1:
             return weights  # for the lookup to refuse
         if statically_known_true(offsets.shape[0] == 0) or offsets.device != weights.device:

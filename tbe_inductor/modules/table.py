@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -19,7 +20,7 @@ class EmbeddingTable(nn.Module):
     # Set by the optimizer that takes the table over. A graph is specialised on the rule's key, never on the owner.
     owner: Any = None
     rule_key = ""
-    attachments: ClassVar[int] = 0  # of any table, so far
+    changes: ClassVar[int] = 0  # of any table's owner or Parameter, so far
 
     def __init__(self, name: str, table: Table, device: torch.device | str | None) -> None:
         super().__init__()
@@ -34,9 +35,30 @@ class EmbeddingTable(nn.Module):
         if self.padding_idx is not None:
             self.weight[self.padding_idx] = 0
 
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        super().register_parameter(name, param)
+        self._note_weight()
+
+    def _apply(self, *args: Any, **kwargs: Any) -> "EmbeddingTable":
+        super()._apply(*args, **kwargs)
+        self._note_weight()
+        return self
+
+    def _note_weight(self) -> None:
+        """Remembers the table's own Parameter. `functional_call` swaps another in behind the module's back."""
+        self.own = SimpleNamespace(weight=_compat.own_parameters(self).get("weight"))
+        EmbeddingTable.changes += 1
+
     def attach(self, owner: Any, rule_key: str) -> None:
         self.owner, self.rule_key = owner, rule_key
-        EmbeddingTable.attachments += 1
+        EmbeddingTable.changes += 1
+
+    def rule_for(self, weight: Tensor) -> str:
+        """A weight that was swapped in is not the one that the optimizer trains, and gets an ordinary gradient."""
+        if not self.rule_key or weight is not self.own.weight:
+            return ""
+        _compat.guard_parameter(weight)
+        return self.rule_key
 
     def extra_repr(self) -> str:
         rows, dim = self.weight.shape
@@ -51,8 +73,9 @@ class _View(NamedTuple):
     """What an eager call needs of its tables, kept because a Python loop over them costs more than a small lookup."""
 
     tables: tuple[EmbeddingTable, ...]
-    attachments: int
+    changes: int
     parameters: list[dict[str, Any]]
+    own: list[Tensor]
     rules: str
     shares: dict[str, Mapping[Optimizer, Seats]]
 
@@ -78,11 +101,11 @@ class TableDict(nn.ModuleDict):
 
     def _rules(self, weights: list[Tensor]) -> str:
         """The key of each table's rule, joined; "" if no fused optimizer trains any."""
-        if not torch.compiler.is_dynamo_compiling() and set(map(type, weights)) == {nn.Parameter}:
-            return self._current_view().rules
-        # Under functional_call a weight is not the Parameter that the optimizer trains, and gets a gradient.
-        pairs = zip(_compat.submodules(self).values(), weights, strict=True)
-        return _join([table.rule_key if isinstance(weight, nn.Parameter) else "" for table, weight in pairs])
+        if not torch.compiler.is_dynamo_compiling():
+            view = self._current_view()
+            if all(map(operator.is_, weights, view.own)):
+                return view.rules
+        return _join([table.rule_for(w) for table, w in zip(_compat.submodules(self).values(), weights, strict=True)])
 
     def _shares(self, kinds: str) -> Mapping[Optimizer, Seats]:
         view = self._current_view()
@@ -96,9 +119,11 @@ class TableDict(nn.ModuleDict):
 
     def _current_view(self) -> _View:
         view, tables = self._view, tuple(_compat.submodules(self).values())
-        if view is None or view.attachments != EmbeddingTable.attachments or view.tables != tables:
+        if view is None or view.changes != EmbeddingTable.changes or view.tables != tables:
             parameters, rules = list(map(_compat.own_parameters, tables)), _join([t.rule_key for t in tables])
-            view = self._view = _View(tables, EmbeddingTable.attachments, parameters, rules, {})
+            view = self._view = _View(
+                tables, EmbeddingTable.changes, parameters, [t.own.weight for t in tables], rules, {}
+            )
         return view
 
     def __getstate__(self) -> dict[str, Any]:

@@ -118,6 +118,7 @@ class _Lookup(torch.autograd.Function):
         return _below_autograd(call)
 
     @staticmethod
+    @torch.compiler.disable  # backward() may have been called from a compiled function
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if _compat.in_dual_level():
             raise UsageError("A lookup's backward has no tangent. Call backward() after leaving forward-mode AD.")
@@ -125,7 +126,9 @@ class _Lookup(torch.autograd.Function):
         indices, offsets, per_sample_weights, *weights = ctx.saved_tensors
         batch, grad = Batch(indices, offsets, per_sample_weights, batch_sizes), grad.resolve_neg()
 
-        grads: list[Tensor | None] = [library.weight_grad(*batch, spec.text, weights, grad) if weights else None]
+        grads: list[Tensor | None] = [None]
+        if weights:
+            grads[0] = library.weight_grad(indices, offsets, None, batch_sizes, spec.text, weights, grad)
         if ordinary:
             grads += (sparse.table_grads if spec.sparse else library.table_grads)(*batch, spec.text, grad, ordinary)
         if fused:

@@ -65,14 +65,13 @@ def _eager_lookup(spec: Spec, batch: Batch, weights: Sequence[Tensor], *_: objec
 
 
 def _fake_weight_grad(spec: Spec, batch: Batch, weights: Sequence[Tensor], grad: Tensor) -> Tensor:
-    meta.check_batch(spec, batch, weights[0].device)
-    meta.check_dense(spec, batch, grad)
+    check_backward(spec, batch, grad)
     return grad.new_empty(batch.indices.shape, dtype=torch.float32)
 
 
 def _eager_weight_grad(spec: Spec, batch: Batch, weights: Sequence[Tensor], grad: Tensor) -> Tensor:
     output = _fake_weight_grad(spec, batch, weights, grad)
-    runtime.weight_grad(None, spec, batch._replace(per_sample_weights=None), weights, grad, output)
+    runtime.weight_grad(None, spec, batch, weights, grad, output)
     return output
 
 

@@ -33,10 +33,10 @@ def _fake(spec: Spec, batch: Batch, grad: Tensor, kinds: str) -> list[Tensor]:
 @torch.no_grad()
 def _eager(spec: Spec, batch: Batch, grad: Tensor, kinds: str) -> list[Tensor]:
     check_backward(spec, batch, grad)
-    table_kinds, N = decode_kinds(spec, kinds), batch.indices.shape[0]
+    table_kinds = decode_kinds(spec, kinds)
     located = ragged.locate_bags([(spec, batch)])
     offsets, flat_grad, scales = batch.offsets.long(), grad.reshape(-1), ragged.sample_weights(batch)
-    if not (offsets[0] == 0 and offsets[-1] == N and (offsets.diff() >= 0).all()):
+    if not ragged.has_sound_offsets(batch):
         offsets = torch.zeros_like(offsets)  # only on a GPU, where the forward's error is still to be raised
     bag_of = torch.repeat_interleave(offsets.diff())
     id_starts = offsets[located["bag_starts"]].tolist()

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from ..meta import Batch
 from ..rules import SQUARED_NORM
+from ..runtime import faults
 from ..runtime.backward import Submission, connected
-from ..runtime.ragged import sample_weights
+from ..runtime.ragged import is_sound, sample_weights
 from ..runtime.update import Gradient, Trainee, UpdatePlan
 
 
@@ -24,6 +25,8 @@ class Accumulator:
 
     def __init__(self) -> None:
         self.kept: list[Submission] = []
+        self.norms: list[Tensor] = []  # that clipping found
+        self.errors = faults.Log.raised  # how many had been raised when the first gradient was kept
         self.probe: nn.Parameter | None = None
         self.group: dict[str, Any] = {}
 
@@ -56,12 +59,16 @@ class Accumulator:
 
     def clear(self) -> None:
         self.hide_probe()
-        self.kept, self.probe = [], None
+        self.kept, self.norms, self.probe, self.errors = [], [], None, faults.Log.raised
 
     def ready(self, grad_scale: Tensor | None = None, found_inf: Tensor | None = None) -> list[Submission]:
         """The kept gradients, unscaled; none if GradScaler found an overflow."""
-        if self.probe is None or self.probe.grad is None or found_inf:
+        if self.probe is None or self.probe.grad is None:
             return []
+        if found_inf is not None and (found_inf or not all(norm.isfinite() for norm in self.norms)):
+            return []
+        if self.errors != faults.Log.raised:  # a GPU reported a bad batch late; it must not take the others with it
+            self.kept = [s for s in self.kept if is_sound(s.gradient.spec, s.gradient.batch)]
         factor = self.probe.grad.nan_to_num(1.0)
         if grad_scale is not None:
             factor = factor / grad_scale.to(factor.device).reshape(())
@@ -73,13 +80,16 @@ class Accumulator:
     def clip(self, max_norm: float, dense: Sequence[Tensor], max_gradients: Mapping[Any, float | None]) -> Tensor:
         norms = [_norm(submissions, max_gradients) for submissions in connected(self.ready())]
         total = nn.utils.get_total_norm([*norms, *(p.grad for p in dense if p.grad is not None)])
-        nn.utils.clip_grads_with_norm_(dense, max_norm, total)
+        # An overflow on one side must not reach the other as a factor of NaN, unseen by GradScaler.
+        self.norms.append(total)
+        finite = total.nan_to_num(0.0, 0.0)
+        nn.utils.clip_grads_with_norm_(dense, max_norm, finite)
         # As a per-sample weight the factor comes after max_gradient's clamp, where the norm was taken.
-        factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
+        factor = (max_norm / (finite + 1e-6)).clamp(max=1.0)
         for position, (gradient, seats) in enumerate(self.kept):
             weights = sample_weights(gradient.batch) * factor.to(gradient.grad.device, torch.float32)
             batch = gradient.batch._replace(per_sample_weights=weights)
-            self.kept[position] = Submission(gradient._replace(batch=batch, kernel=None), seats)
+            self.kept[position] = Submission(gradient._replace(batch=batch), seats)
         return total
 
 
@@ -88,14 +98,12 @@ def _copy(submission: Submission) -> Gradient:
     gradient = submission.gradient
     batch = Batch._make(x.detach().clone() if isinstance(x, Tensor) else x for x in gradient.batch)
     grad = gradient.grad.detach().to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-    return gradient._replace(
-        batch=batch, grad=grad, kernel=gradient.kernel if gradient.grad.dtype == grad.dtype else None
-    )
+    return gradient._replace(batch=batch, grad=grad)
 
 
 def _norm(submissions: Sequence[Submission], max_gradients: Mapping[Any, float | None]) -> Tensor:
     """The L2 norm of the tables' gradients, in which a row's terms are summed before they are squared."""
-    gradients = [gradient._replace(kinds="", kernel=None) for gradient, _ in submissions]
+    gradients = [gradient._replace(kinds="") for gradient, _ in submissions]
     distinct = list(dict.fromkeys(seat for _, seats in submissions for seat in seats if seat))
     squares = gradients[0].grad.new_zeros(1 + sum(gradient.batch.indices.shape[0] for gradient in gradients))
     steps = squares.new_zeros(len(distinct), dtype=torch.int64)

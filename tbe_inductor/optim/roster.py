@@ -17,7 +17,7 @@ from ..rules import Rule
 from ..runtime.backward import Submission, connected
 from ..runtime.update import Trainee, UpdatePlan
 from . import settings
-from .ownership import Seat
+from .ownership import Seat, by_weight
 from .tracing import trace_rule
 
 if TYPE_CHECKING:
@@ -32,6 +32,7 @@ class Roster:
         self.lost: list[str] = []  # tables that a newer optimizer has taken
         self._rules: dict[tuple[settings.Shape, int, bool], Rule] = {}
         self._parameters: list[dict[str, Any]] = []
+        self._tied: list[torch.nn.Module] = []
         self._trainees: dict[Hashable, Trainee] = {}
         self._plans: dict[Hashable, UpdatePlan] = {}
         self._snapshot: object = None
@@ -48,6 +49,7 @@ class Roster:
         for seat in seats:
             seat.state()
         self._parameters = [_compat.own_parameters(seat.tables[0]) for seat in self.seats]
+        self._tied = [table for seat in self.seats for table in seat.tables[1:]]
         shapes = [group.shape for group in self._settings()]
         for seat in seats:
             for table in seat.tables:
@@ -96,11 +98,15 @@ class Roster:
     def _take_snapshot(self, shapes: Sequence[settings.Shape], weights: Sequence[Tensor]) -> object:
         # The trainees keep these tensors alive, so another tensor cannot take the id or the address of one.
         state = itertools.chain.from_iterable(map(dict.values, self.optimizer.state.values()))
-        return shapes, self.seed, [*map(id, weights), *map(Tensor.data_ptr, itertools.chain(weights, state))]
+        identities = map(id, itertools.chain(weights, [table.weight for table in self._tied]))
+        return shapes, self.seed, [*identities, *map(Tensor.data_ptr, itertools.chain(weights, state))]
 
     def _refresh(self, shapes: Sequence[settings.Shape], seed: int) -> None:
         self._snapshot = None
         self._plans.clear()
+        tables = [table for seat in self.seats for table in seat.tables]
+        if by_weight(tables) != [seat.tables for seat in self.seats]:
+            raise UsageError("Tables were tied or untied after their optimizer was constructed. Construct a new one.")
         for seat in self.seats:
             state = seat.state()
             rule = self.rule(shapes[seat.group], seat.weight)

@@ -41,6 +41,14 @@ class Tables(Protocol):
         """The tables that have a kind, by the optimizer that owns them."""
 
 
+class _Waiting(NamedTuple):
+    gradient: Gradient
+    shares: Mapping[Optimizer, Seats]
+    versions: list[int]
+    stream: torch.cuda.Stream | None  # the forward's; the callback runs on that of backward()'s caller
+
+
+_ALWAYS_COPIED = 1 << 16  # elements; more would show in a step's time
 _numbers = itertools.count(1)
 _tables: weakref.WeakValueDictionary[int, Tables] = weakref.WeakValueDictionary()
 
@@ -59,8 +67,22 @@ def new_handle(tables: Tables) -> Tensor:
 
 
 def submit(kernel: Kernel | None, spec: Spec, batch: Batch, grad: Tensor, kinds: str, handle: Tensor) -> None:
+    task = _compat.backward_task()
+    if _compat.in_compiled_autograd() or (task is None and kernel is not None):
+        raise UsageError(
+            "Compiled autograd and a traced backward() skip the callback that updates the tables. Turn them off for "
+            "this model, and call backward() outside the compiled function."
+        )
+    # A parameter as large as the output can adopt a view of this gradient as its .grad, and then change it unseen.
+    if task is not None and (grad.numel() <= _ALWAYS_COPIED or passes.is_nested(spec, task)):
+        grad = grad.clone()
     gradient = Gradient(spec, batch, grad, kinds, kernel)
-    passes.defer(_finish, (gradient, _tables[handle.tolist()]._shares(kinds), _versions(gradient)))  # type: ignore[index]
+    stream = torch.cuda.current_stream(grad.device) if grad.is_cuda else None
+    waiting = _Waiting(gradient, _tables[int(handle)]._shares(kinds), _versions(gradient), stream)
+    if task is None:  # the op was called by hand
+        _finish([waiting])
+    else:
+        passes.defer(spec, task, _finish, waiting)
 
 
 def connected(submissions: Sequence[Submission]) -> list[Sequence[Submission]]:
@@ -78,13 +100,21 @@ def connected(submissions: Sequence[Submission]) -> list[Sequence[Submission]]:
     return [members for _, members in groups]
 
 
+def _tensors(gradient: Gradient) -> list[Tensor]:
+    return [tensor for tensor in (gradient.grad, *gradient.batch[:3]) if tensor is not None]
+
+
 def _versions(gradient: Gradient) -> list[int]:
-    return [_compat.version(tensor) for tensor in (gradient.grad, *gradient.batch[:3]) if tensor is not None]
+    return list(map(_compat.version, _tensors(gradient)))
 
 
-def _finish(items: list[tuple[Gradient, Mapping[Optimizer, Seats], list[int]]]) -> None:
+def _finish(items: list[_Waiting]) -> None:
     by_optimizer: dict[Optimizer, list[Submission]] = {}
-    for gradient, shares, versions in items:
+    for gradient, shares, versions, stream in items:
+        if stream is not None and stream != (current := torch.cuda.current_stream(stream.device)):
+            current.wait_stream(stream)
+            for tensor in _tensors(gradient):
+                tensor.record_stream(current)
         if _versions(gradient) != versions:
             raise UsageError(
                 "A lookup's ids or output gradient were changed in place during backward(), before the update read "

@@ -9,6 +9,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Iterable, Sequence
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -73,6 +74,8 @@ def raise_after_backward(record: Tensor, specs: Sequence[Spec]) -> None:
 class Log:
     """The faults of one module's lookups."""
 
+    raised: ClassVar[int] = 0  # errors that any log has raised late
+
     def __init__(self, spec: Spec, table: Tensor) -> None:
         self.spec, self.warned, self.asynchronous = spec, False, is_asynchronous(table)
         if self.asynchronous:
@@ -99,6 +102,7 @@ class Log:
         self.record.zero_()
         self.mirror.zero_()
         if any(found):
+            Log.raised += bool(found.bad_offsets or self.spec.bounds_check == "error")
             self.report(found)
 
     def report(self, faults: Faults) -> None:
@@ -144,5 +148,5 @@ def _describe_offsets(faults: Faults, spec: Spec) -> str:
     return (
         f"offsets[{faults.offset_position}] is {faults.offset_value}, in the bags of "
         f"{spec.label(faults.offset_feature)}, but offsets {problem}. They are the running sum of the bags' lengths; "
-        "pack() builds them."
+        "pack() builds them, and gives -1 for a feature whose lengths do not add up to its number of ids."
     )

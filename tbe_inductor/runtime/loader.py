@@ -16,9 +16,10 @@ from ..templates import Inputs, Variant, cpp_types, render
 
 
 class Kernel(NamedTuple):
-    """A kernel that a compiled graph brings along."""
+    """A kernel that a compiled graph brings along. It is launched only if the call is one of its variant."""
 
     backend: str
+    variant_key: str
     function: Callable[..., None]
 
 

@@ -20,8 +20,8 @@ from .plan import Plan, with_adjacent_columns
 def lookup(
     kernel: Kernel | None, spec: Spec, batch: Batch, weights: Sequence[Tensor], output: Tensor | None = None
 ) -> Tensor:
-    if _compat.backward_task() is not None:
-        passes.join()
+    if (task := _compat.backward_task()) is not None:
+        passes.note_recomputation(spec, task)
     if kernel is not None and _compat.in_dual_level():
         raise UsageError(
             "A compiled graph would drop the tangents of its inputs. Use forward-mode AD on the uncompiled module, "

@@ -2,51 +2,59 @@
 
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
+import torch
+
 from .. import _compat
-from ..errors import UsageError
 
 _Finish = Callable[[list[Any]], None]
-_thread = threading.local()
-_lock = threading.Lock()
 
 
 class _Pass:
     """Only the autograd engine holds this, as a callback, so a backward that raises takes its work with it."""
 
-    def __init__(self) -> None:
+    def __init__(self, task: int) -> None:
+        self.task, self.open = task, True
         self.work: dict[_Finish, list[Any]] = {}
-        self.open = True
 
-    def __call__(self) -> None:
-        with _lock:
-            self.open = False
+    @torch.compiler.disable  # backward() may have been called from a compiled function
+    def finish(self) -> None:
+        self.open = False
         for finish, items in self.work.items():
             finish(items)
 
 
-def join() -> _Pass:
-    """The outermost backward pass that this thread has joined, which becomes the current one if there is none.
+_passes: weakref.WeakValueDictionary[int, _Pass] = weakref.WeakValueDictionary()
+_recomputed: weakref.WeakValueDictionary[Hashable, _Pass] = weakref.WeakValueDictionary()
+_lock = threading.Lock()  # a pass has a thread for each device
 
-    Reentrant checkpointing runs a backward pass within another. It first recomputes the forward, in the outer
-    pass; a lookup that joins then makes the inner pass's work wait for the outer one.
+
+def note_recomputation(lookup: Hashable, task: int) -> None:
+    """Records that `lookup`'s forward is running inside a backward pass, as under checkpointing.
+
+    Reentrant checkpointing then runs a pass within that one, whose work has to wait for the outer pass.
     """
-    current = _thread.current() if hasattr(_thread, "current") else None
-    if current is None or not current.open:
-        current = _Pass()
-        _thread.current = weakref.ref(current)
-        _compat.at_end_of_backward(current)
-    return current
+    _recomputed[threading.get_ident(), lookup] = _pass_of(lookup, task)
 
 
-def defer(finish: _Finish, item: Any) -> None:
-    """Calls `finish` once, with all its items, at the end of this backward pass; at once if there is none."""
-    if _compat.in_compiled_autograd():
-        raise UsageError("Compiled autograd skips the callback that updates the tables. Turn it off for this model.")
-    if _compat.backward_task() is None:
-        finish([item])
-        return
+def is_nested(lookup: Hashable, task: int) -> bool:
+    return _pass_of(lookup, task).task != task
+
+
+def defer(lookup: Hashable, task: int, finish: _Finish, item: Any) -> None:
+    """Calls `finish` once, with all its items, at the end of the outermost pass that `lookup` takes part in."""
+    _pass_of(lookup, task).work.setdefault(finish, []).append(item)
+
+
+def _pass_of(lookup: Hashable, task: int) -> _Pass:
+    outer = _recomputed.get((threading.get_ident(), lookup)) if _recomputed else None
+    if outer is not None and outer.open:
+        return outer
     with _lock:
-        join().work.setdefault(finish, []).append(item)
+        current = _passes.get(task)
+        if current is None:
+            current = _passes[task] = _Pass(task)
+            _compat.at_end_of_backward(current.finish)
+    return current

@@ -74,7 +74,7 @@ class Plan:
         **arguments: Any,
     ) -> Callable[[], None]:
         """The launch of `variant` on `batch`, which is all of `batches`, with `dense` as output or its gradient."""
-        function = kernel.function if kernel else load(variant)
+        function = kernel.function if kernel and kernel.variant_key == variant.key else load(variant)
         indices, offsets, per_sample_weights, _ = batch
         arguments.update(
             features=self.features,

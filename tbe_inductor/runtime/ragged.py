@@ -85,3 +85,18 @@ def sample_weights(batch: Batch) -> Tensor:
     if batch.per_sample_weights is None:
         return torch.ones_like(batch.indices, dtype=torch.float32)
     return batch.per_sample_weights
+
+
+def has_sound_offsets(batch: Batch) -> bool:
+    """Synchronises. For the rare paths on which a GPU's bad batch meets torch's own kernels."""
+    offsets = batch.offsets
+    return bool(offsets[0] == 0 and offsets[-1] == batch.indices.shape[0] and (offsets.diff() >= 0).all())
+
+
+def is_sound(spec: Spec, batch: Batch) -> bool:
+    """Whether a lookup of `batch` raises no error. Synchronises."""
+    if not has_sound_offsets(batch) or spec.bounds_check != "error":
+        return has_sound_offsets(batch)
+    rows = on_device([spec.tables[feature.table].rows for feature in spec.features], torch.int64, batch.indices.device)
+    counts = batch.offsets[locate_bags([(spec, batch)])["bag_starts"]].diff()
+    return bool(((batch.indices >= 0) & (batch.indices < rows.repeat_interleave(counts))).all())

@@ -12,7 +12,7 @@ from ..errors import ShapeError
 from ..meta import Batch, check_table
 from ..rules import Rule
 from ..spec import Spec, dtype_name
-from ..templates import Inputs, Kind, TableRecord, Variant, sort_kinds
+from ..templates import Kind, TableRecord, sort_kinds
 from . import faults
 from .loader import Kernel, inputs_of
 from .plan import Plan, alignment, with_adjacent_columns
@@ -52,12 +52,6 @@ def decode_kinds(spec: Spec, text: str) -> tuple[Kind | None, ...]:
         Kind(table.dim, getattr(torch, dtype), Rule.by_key[rule]) if rule else None
         for table, (dtype, _, rule) in zip(spec.tables, fields, strict=True)
     )
-
-
-@functools.lru_cache(maxsize=1024)
-def update_variant(spec: Spec, kinds: str, inputs: Inputs) -> Variant:
-    """The variant that a graph holds for one lookup's update."""
-    return Variant.of("update", [spec], filter(None, decode_kinds(spec, kinds)), inputs)
 
 
 class UpdatePlan(Plan):
@@ -102,14 +96,12 @@ class UpdatePlan(Plan):
         self, gradients: Sequence[Gradient], hyperparameters: Sequence[Sequence[float]] = ((),)
     ) -> Callable[[], None]:
         """Does all that can fail, and returns the launch that updates each touched row once, from all `gradients`."""
-        batches, (spec, batch, grad, kinds, kernel) = [gradient.batch for gradient in gradients], gradients[0]
+        batches, (_, batch, grad, _, kernel) = [gradient.batch for gradient in gradients], gradients[0]
         if len(gradients) == 1:
             grad = with_adjacent_columns(grad)
         else:
             batch, grad = concatenate(batches), torch.cat([gradient.grad.reshape(-1) for gradient in gradients])
         variant = self.variant("update", inputs_of(kernel, batch, grad.dtype))
-        if kernel and (len(gradients) > 1 or variant is not update_variant(spec, kinds, variant.inputs)):
-            kernel = None
         if hyperparameters != self._hypers[0]:
             by_group = [_padded(values, variant.hyper_slots) for values in hyperparameters]
             self._hypers = hyperparameters, on_device(by_group, torch.float64, self.device)[self._groups]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import hashlib
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -66,6 +67,11 @@ class Variant:
             max((spec.bounds_check for spec in specs), key=("error", "warn", "ignore").index),
             info_B_num_bits(sum(len(spec.features) for spec in specs)),
         )
+
+    @functools.cached_property
+    def key(self) -> str:
+        """Names the variant across processes."""
+        return hashlib.sha256(repr(self).encode()).hexdigest()[:12]
 
     @property
     def rules(self) -> list[Rule]:

@@ -101,3 +101,20 @@ def test_clipping_uses_the_global_norm(device, pooled, calls, max_norm):
     assert_close(dense.grad, [factor, 2 * factor, 2 * factor])
     scaler.step(rig.optimizer)
     rig.expect_update(factor)
+
+
+@pytest.mark.parametrize("side", ["dense", "tables"])
+@pytest.mark.parametrize("bad", [float("nan"), float("inf")])
+def test_an_overflow_on_one_side_of_a_clip_spoils_neither(side, bad):
+    rig, scaler = Rig().attach("Adam", in_backward=False), torch.amp.GradScaler("cpu")
+    bias = torch.zeros(2, requires_grad=True)
+    optimizers, before = [rig.optimizer, torch.optim.SGD([bias], lr=0.1)], snapshot(rig.module, rig.optimizer)
+    factors = (bad, 1) if side == "tables" else (1, bad)
+    scaler.scale(rig.run(rig.draw()).sum() * factors[0] + bias.sum() * factors[1]).backward()
+    for optimizer in optimizers:
+        scaler.unscale_(optimizer)
+    assert not rig.optimizer.clip_grad_norm_(1.0, [bias]).isfinite()
+    for optimizer in optimizers:
+        scaler.step(optimizer)
+    assert_same_bits(snapshot(rig.module, rig.optimizer), before)
+    assert bias.isfinite().all()

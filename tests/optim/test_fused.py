@@ -56,10 +56,10 @@ def test_a_bad_rate_written_to_a_group_changes_no_table():
 
 def test_a_table_can_be_frozen_and_thawed(device, compiled):
     rig = Rig(device, compiled).attach("Adam")
-    for trained in (True, False, True):
-        rig.module.tables["a"].requires_grad_(trained)
+    for trained in (False, True, False, True):
+        rig.module.tables["a"].weight.requires_grad = trained
         rig.train(rig.draw())
-    assert [state["step"] for state in rig.optimizer.state.values()] == [2, 3]
+    assert [state["step"] for state in rig.optimizer.state.values()] == [2, 4]
 
 
 def test_a_frozen_tables_ids_are_not_even_read_in_backward():

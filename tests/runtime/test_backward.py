@@ -1,5 +1,6 @@
 """One update per row per backward(), whatever shape the pass has."""
 
+import copy
 import gc
 
 import pytest
@@ -123,7 +124,7 @@ def test_a_backward_that_raises_changes_nothing_and_leaves_nothing_behind(compil
 
 def test_a_gradient_that_a_hook_overwrites_is_refused():
     rig = Rig().attach()
-    before, call = snapshot(rig.module), rig.draw(weighted=True)
+    before, call = snapshot(rig.module), rig.draw(B=3000, weighted=True)  # a small gradient is copied
     output = rig.run(call)
     grad = torch.ones_like(output)
     call.weights.register_hook(lambda _: grad.zero_().sum() * _)
@@ -203,5 +204,72 @@ def test_compiled_autograd_is_refused_rather_than_losing_the_update():
     rig = Rig().attach()
     loss = rig.run(rig.draw()).sum()
     compiler = torch.compile(backend="eager")
-    with pytest.raises(Exception, match="Compiled autograd skips"), torch._dynamo.compiled_autograd._enable(compiler):
+    with pytest.raises(Exception, match="skip the callback"), torch._dynamo.compiled_autograd._enable(compiler):
         loss.backward()
+
+
+def test_a_traced_backward_is_refused_rather_than_updating_once_per_lookup():
+    rig = Rig().attach()
+    before, call = snapshot(rig.module), rig.draw()
+
+    @torch.compile(fullgraph=True)
+    def step(indices, offsets):
+        (rig.module(indices, offsets).sum() + rig.module(indices, offsets).square().sum()).backward()
+
+    with torch._dynamo.config.patch(trace_autograd_ops=True), pytest.raises(errors.UsageError, match="traced backward"):
+        step(call.indices, call.offsets)
+    assert_same_bits(snapshot(rig.module), before)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_dense_grad_that_shares_the_outputs_gradient_does_not_spoil_the_update(compiled, reentrant):
+    rig, shift = Rig().attach(), torch.zeros(3 * 27, requires_grad=True)
+    shift.register_post_accumulate_grad_hook(lambda p: p.grad.zero_().sum().item() or None)
+
+    def shifted(one, call):
+        return (shift.view(3, 27) + rig.module(call.indices, call.offsets)) * one
+
+    shifted = torch.compile(shifted, fullgraph=True) if compiled else shifted
+    one = torch.ones((), requires_grad=True)
+    run = (lambda call: checkpoint(shifted, one, call, use_reentrant=True)) if reentrant else lambda c: shifted(one, c)
+    rig.train(rig.draw(), run=lambda call: [run(call)])
+
+
+def test_passes_that_share_a_thread_stay_apart():
+    """As on a GPU, where every caller's backward runs on the device's one thread."""
+    first, second = Rig().attach(), Rig().attach()
+    before, call, other = snapshot(first.module), first.draw(weighted=True), second.draw()
+    output = second.run(other)
+
+    def train_the_other_then_fail(grad):
+        second.train(other, run=lambda _: [output])
+        raise ZeroDivisionError
+
+    call.weights.register_hook(train_the_other_then_fail)
+    with pytest.raises(ZeroDivisionError):
+        first.run(call).sum().backward()
+    assert_same_bits(snapshot(first.module), before)
+
+
+def test_weights_that_functional_call_swaps_in_get_gradients(compiled):
+    rig = Rig().attach()
+    twin, before, call = copy.deepcopy(rig.module), snapshot(rig.module), rig.draw()
+
+    def swapped(weights):
+        return torch.func.functional_call(rig.module, weights, (call.indices, call.offsets))
+
+    (torch.compile(swapped, fullgraph=True) if compiled else swapped)(dict(twin.named_parameters())).sum().backward()
+    assert all(weight.grad is not None for weight in twin.parameters())
+    assert_same_bits(snapshot(rig.module), before)
+    rig.train(call)
+
+
+@pytest.mark.parametrize("tied_first", [False, True])
+def test_tying_or_untying_under_an_optimizer_is_refused(tied_first):
+    rig = Rig(tables=[tbe.Table(6, 12), tbe.Table(6, 12)])
+    choices = [rig.module.tables["1"].weight, rig.module.tables["0"].weight]
+    rig.module.tables["1"].weight = choices[tied_first]
+    rig.attach().run(rig.draw()).sum().backward()
+    rig.module.tables["1"].weight = choices[not tied_first]
+    with pytest.raises(errors.UsageError, match="tied or untied"):
+        rig.run(rig.draw()).sum().backward()

@@ -115,3 +115,19 @@ def test_a_gpu_skips_a_merged_update_when_one_call_ends_short(late_device):
     assert_same_bits(snapshot(rig.module, rig.optimizer), before)
     with pytest.raises(errors.OffsetsError):
         tbe.check(rig.module)
+
+
+def test_a_gpus_bad_micro_batch_does_not_take_the_good_ones_with_it(late_device):
+    rig = Rig(late_device).attach(in_backward=False)
+    rig.backward(rig.draw())
+    for bad in (rig.call([*IDS[:-1], 99], LENGTHS), rig.call(IDS, [*LENGTHS[:-1], 1])):
+        with pytest.raises(tbe.Error):
+            fail(rig, bad)
+    rig.train(rig.draw())
+
+
+def test_bad_offsets_on_a_gpu_leave_no_output_unwritten(late_device, monkeypatch):
+    empty = torch.empty
+    monkeypatch.setattr(torch, "empty", lambda *args, **kwargs: empty(*args, **kwargs).fill_(7))
+    rig = Rig(late_device, tables=[tbe.Table(6, 12)], pooled=False)
+    assert not rig.run(rig.call([1, 2, 3], [1]))[1:].any()

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tbe_inductor as tbe
-from tbe_inductor.runtime import loader, plan
+from tbe_inductor.runtime import plan
 from tbe_inductor.templates import render
 
 from ..rig import Rig
@@ -34,7 +34,8 @@ def unpooled():
 def kernels(request, monkeypatch):
     """Gives the text of each kernel that a training step launches, by op, without compiling any."""
     texts = {}
-    monkeypatch.setattr(loader, "backend_for", lambda device: request.param)
+    monkeypatch.setenv("TBE_BACKEND", request.param)
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setattr(plan, "load", lambda variant: texts.update({variant.op: render(variant)}) or (lambda *_: None))
 
     def step(rig, call):
