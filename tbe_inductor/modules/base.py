@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -18,17 +18,23 @@ from .table import EmbeddingTable, TableDict
 
 
 class Lookup(nn.Module):
+    _pooled: ClassVar[bool]
+
     def __init__(
         self,
         tables: Iterable[Table],
-        features: Mapping[str, str] | None,
-        device: torch.device | str | None,
-        **options: Any,
+        *,
+        features: Mapping[str, str] | None = None,
+        output_dtype: torch.dtype = torch.float32,
+        bounds_check: str = "error",
+        sparse: bool = False,
+        device: torch.device | str | None = None,
     ) -> None:
         super().__init__()
         named = _name_tables(tables)
         table_specs = tuple(TableSpec(name, t.rows, t.dim, t.pooling, t.padding_idx) for name, t in named.items())
-        spec = Spec(table_specs, _resolve_features(features, list(named)), **options)
+        feature_specs = _resolve_features(features, list(named))
+        spec = Spec(table_specs, feature_specs, self._pooled, output_dtype, bounds_check, sparse)
         self._spec_text = spec.text
         self._feature_names = tuple(feature.name for feature in spec.features)
         self._dims = spec.dims

@@ -1,6 +1,6 @@
 """The pooled and the unpooled lookup module."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -8,7 +8,6 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..errors import ArgumentTypeError, ShapeError
 from ..meta import Batch, bags_per_feature
-from ..spec import Table
 from .base import Lookup
 from .packing import pack
 
@@ -26,19 +25,7 @@ class EmbeddingBags(Lookup):
         sparse: Whether tables that no `tbe.optim` optimizer trains get sparse gradients.
     """
 
-    def __init__(
-        self,
-        tables: Iterable[Table],
-        *,
-        features: Mapping[str, str] | None = None,
-        output_dtype: torch.dtype = torch.float32,
-        bounds_check: str = "error",
-        sparse: bool = False,
-        device: torch.device | str | None = None,
-    ) -> None:
-        super().__init__(
-            tables, features, device, pooled=True, output_dtype=output_dtype, bounds_check=bounds_check, sparse=sparse
-        )
+    _pooled = True
 
     def forward(
         self,
@@ -124,19 +111,7 @@ class EmbeddingBags(Lookup):
 class Embeddings(Lookup):
     """Looks ids up in many tables of one width, without pooling. The arguments are those of `EmbeddingBags`."""
 
-    def __init__(
-        self,
-        tables: Iterable[Table],
-        *,
-        features: Mapping[str, str] | None = None,
-        output_dtype: torch.dtype = torch.float32,
-        bounds_check: str = "error",
-        sparse: bool = False,
-        device: torch.device | str | None = None,
-    ) -> None:
-        super().__init__(
-            tables, features, device, pooled=False, output_dtype=output_dtype, bounds_check=bounds_check, sparse=sparse
-        )
+    _pooled = False
 
     def forward(self, indices: Tensor, offsets: Tensor, per_sample_weights: None = None) -> Tensor:
         """Returns `[N, dim]`: the row of each id. `offsets` says which feature an id belongs to."""

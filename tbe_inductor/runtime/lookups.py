@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .. import _compat
 from ..errors import UsageError
+from ..memory import prepare_output
 from ..meta import Batch, check_batch, check_sizes, check_tables, output_shape
 from ..spec import Spec
 from ..templates import Kind, Variant
@@ -30,6 +31,7 @@ def lookup(
     plan, variant = _prepare("lookup", kernel, spec, batch, weights)
     if output is None:
         output = torch.empty(output_shape(spec, batch), dtype=spec.output_dtype, device=plan.device)
+    prepare_output(output)
     log = faults.log_of(spec, weights[0]) if faults.is_asynchronous(output) else None
     record = log.before_launch() if log else faults.record_for(output)
     plan.bind(kernel, variant, (batch,), batch, output, output=output, faults=record)()
