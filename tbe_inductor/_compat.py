@@ -127,3 +127,8 @@ def is_plain_call(*args: torch.Tensor | None) -> bool:
         and not torch._C._get_tracing_state()
         and not torch.autograd._profiler_enabled()
     )
+
+
+def is_lazy(tensor: torch.Tensor) -> bool:
+    """Whether a tensor's values are not what its memory holds. The dispatcher resolves such a tensor for an op."""
+    return tensor._is_zerotensor() or tensor.is_neg()

@@ -124,7 +124,7 @@ class _Lookup(torch.autograd.Function):
             raise UsageError("A lookup's backward has no tangent. Call backward() after leaving forward-mode AD.")
         (spec, batch_sizes, handle, direct), (fused, ordinary, _) = ctx.call, ctx.routes
         indices, offsets, per_sample_weights, *weights = ctx.saved_tensors
-        batch, grad = Batch(indices, offsets, per_sample_weights, batch_sizes), grad.resolve_neg()
+        batch = Batch(indices, offsets, per_sample_weights, batch_sizes)
 
         grads: list[Tensor | None] = [None]
         if weights:
@@ -133,7 +133,7 @@ class _Lookup(torch.autograd.Function):
             grads += (sparse.table_grads if spec.sparse else library.table_grads)(*batch, spec.text, grad, ordinary)
         if fused:
             grads.append(None)
-            if direct and _compat.is_plain_call(grad):
+            if direct and _compat.is_plain_call(grad) and not _compat.is_lazy(grad):
                 runtime.submit(None, spec, batch, grad, fused, handle)
             else:
                 library.update(*batch, spec.text, grad, fused, handle)

@@ -110,4 +110,4 @@ def _norm(submissions: Sequence[Submission], max_gradients: Mapping[Any, float |
     trainees = {s: Trainee(s.weight, SQUARED_NORM, steps[i], [squares], group=i) for i, s in enumerate(distinct)}
     plan = UpdatePlan(gradients, [list(map(trainees.get, seats)) for _, seats in submissions])
     plan.prepare(gradients, [[float(max_gradients[seat] or math.inf)] for seat in distinct])()
-    return squares.sum().sqrt()
+    return squares.sum(dtype=torch.float64).sqrt().float()

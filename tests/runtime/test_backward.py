@@ -273,3 +273,15 @@ def test_tying_or_untying_under_an_optimizer_is_refused(tied_first):
     rig.module.tables["1"].weight = choices[not tied_first]
     with pytest.raises(errors.UsageError, match="tied or untied"):
         rig.run(rig.draw()).sum().backward()
+
+
+@pytest.mark.parametrize("lazy", ["zero", "negated"])
+def test_a_gradient_whose_memory_does_not_hold_its_values(lazy):
+    """The backward of sgn gives a zero tensor that has no memory at all."""
+    rig = Rig().attach(weight_decay=0.1)
+    call = rig.draw(B=3000, longest=1, weighted=True)
+    output = rig.run(call)
+    grad = torch.zeros_like(output) if lazy == "zero" else torch.randn_like(output) / 10
+    output.sgn().sum().backward() if lazy == "zero" else output.backward(torch._neg_view(-grad))
+    rig.pending = [(rig.terms(call)[1], grad.double().numpy().ravel())]
+    rig.expect_update()
