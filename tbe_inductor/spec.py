@@ -24,7 +24,8 @@ MAX_FEATURES = 2**20 - 1
 MAX_ROWS = 2**32 - 1
 MAX_IDS = 2**31 - 1
 
-_FORMAT_VERSION = 1
+# Version 2 added the fields that have defaults, so a text of version 1 reads as it is.
+_FORMAT_VERSION = 2
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -90,6 +91,8 @@ class TableSpec(NamedTuple):
     dim: int
     pooling: str
     padding_idx: int | None
+    reads_padding: bool = False  # the padding row is pooled and counted, but not trained: a sum over `nn.Embedding`
+    masked: bool = False  # a per-sample weight of 0 adds exactly 0, even for a row or a gradient that is NaN
 
 
 class FeatureSpec(NamedTuple):
@@ -141,7 +144,7 @@ class Spec:
     @functools.cache
     def parse(text: str) -> "Spec":
         fields = json.loads(text)
-        if (version := fields.pop("version")) != _FORMAT_VERSION:
+        if (version := fields.pop("version")) > _FORMAT_VERSION:
             raise ConfigError(f"This lookup was stored in format {version}. Upgrade tbe-inductor to read it.")
         fields["tables"] = tuple(TableSpec(*table) for table in fields["tables"])
         fields["features"] = tuple(FeatureSpec(*feature) for feature in fields["features"])

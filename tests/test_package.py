@@ -14,8 +14,10 @@ from tbe_inductor import _compat
 from .rig import Rig
 
 PACKAGE = Path(tbe.__file__).parent
-LAYERS = "_compat errors spec memory rules meta templates runtime ops lowerings modules optim __init__ demo __main__"
-LAYERS = LAYERS.split()
+LAYERS = """
+    _compat errors spec memory rules meta templates runtime ops lowerings patterns modules optim serving review
+    testing __init__ interop demo __main__
+""".split()
 
 
 def sources():
@@ -41,7 +43,7 @@ def test_only_compat_touches_private_torch_and_nothing_imports_triton():
             f"{n.module}.{a.name}" for n in nodes if isinstance(n, ast.ImportFrom) and not n.level for a in n.names
         ]
         assert not [name for name in names if name.startswith("triton")], path
-        if parts != ("_compat",):
+        if parts[0] != "_compat":
             assert not [name for name in names if name.startswith("torch.") and "._" in name], path
 
 

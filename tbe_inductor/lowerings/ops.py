@@ -67,8 +67,9 @@ def _(spec: Spec, batch: Batch, inputs: Inputs, weights: list[Any], grad: Any) -
 
 
 @_lowers(library.update)
-def _(spec: Spec, batch: Batch, inputs: Inputs, grad: Any, kinds: str, handle: Any) -> None:
-    DeferredKernel(_updating(spec, kinds, inputs), runtime.submit, (spec, batch, grad, kinds, handle), [handle])
+def _(spec: Spec, batch: Batch, inputs: Inputs, grad: Any, kinds: str, handle: Any, members: Any = None) -> None:
+    arguments = (spec, batch, grad, kinds, handle, members)
+    DeferredKernel(_updating(spec, kinds, inputs), runtime.submit, arguments, [handle])
 
 
 @_lowers(library.table_grads)

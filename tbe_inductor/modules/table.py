@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .. import _compat
 from ..memory import empty_table
-from ..runtime.backward import Optimizer, Seats, new_handle
+from ..runtime.backward import Optimizer, Seats, new_handle, shares_of
 from ..spec import Table
 
 
@@ -107,14 +107,10 @@ class TableDict(nn.ModuleDict):
                 return view.rules
         return _join([table.rule_for(w) for table, w in zip(_compat.submodules(self).values(), weights, strict=True)])
 
-    def _shares(self, kinds: str) -> Mapping[Optimizer, Seats]:
+    def _shares(self, kinds: str, members: tuple[int, ...]) -> Mapping[Optimizer, Seats]:
         view = self._current_view()
         if kinds not in view.shares:
-            seats = [table.owner if kind else None for table, kind in zip(view.tables, kinds.split(","), strict=True)]
-            view.shares[kinds] = {
-                optimizer: tuple(seat if seat and seat.optimizer is optimizer else None for seat in seats)
-                for optimizer in dict.fromkeys(seat.optimizer for seat in seats if seat)
-            }
+            view.shares[kinds] = shares_of([table.owner for table in view.tables], kinds)
         return view.shares[kinds]
 
     def _current_view(self) -> _View:

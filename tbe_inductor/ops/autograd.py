@@ -27,6 +27,7 @@ class _Call(NamedTuple):
     weights: Sequence[Tensor]
     handle: Tensor | None
     rules: str
+    members: Tensor | None
     direct: bool
 
 
@@ -36,13 +37,14 @@ def lookup(
     weights: Sequence[Tensor],
     handle: Tensor | None = None,
     rules: str = "",
+    members: Tensor | None = None,
     direct: bool = False,
 ) -> Tensor:
     """The op's autograd kernel. A `direct` call is one that nothing observes, and it skips the dispatcher."""
     if not direct or _compat.in_dual_level():  # a trace can be in a dual level that torch's Python side cannot see
-        return _dual_lookup(_Call(spec, batch, weights, handle, rules, direct))
+        return _dual_lookup(_Call(spec, batch, weights, handle, rules, members, direct))
     if torch.is_grad_enabled():
-        return _primal_lookup(_Call(spec, batch, weights, handle, rules, direct))
+        return _primal_lookup(_Call(spec, batch, weights, handle, rules, members, direct))
     return runtime.lookup(None, spec, batch, weights)
 
 
@@ -111,7 +113,7 @@ def _route(tables: tuple[tuple[torch.dtype, bool], ...], rules: str) -> _Routes:
 class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, routes: _Routes, per_sample_weights: Tensor | None, *inputs: Tensor) -> Tensor:
-        ctx.call = call.spec, call.batch.batch_sizes, call.handle, call.direct
+        ctx.call = call.spec, call.batch.batch_sizes, call.handle, call.members, call.direct
         ctx.routes, ctx.inputs = routes, inputs
         # Only the per-sample weights' gradient reads the rows, so only it is spoilt by an update in between.
         ctx.save_for_backward(*call.batch[:3], *(call.weights if ctx.needs_input_grad[2] else ()))
@@ -122,7 +124,7 @@ class _Lookup(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if _compat.in_dual_level():
             raise UsageError("A lookup's backward has no tangent. Call backward() after leaving forward-mode AD.")
-        (spec, batch_sizes, handle, direct), (fused, ordinary, _) = ctx.call, ctx.routes
+        (spec, batch_sizes, handle, members, direct), (fused, ordinary, _) = ctx.call, ctx.routes
         indices, offsets, per_sample_weights, *weights = ctx.saved_tensors
         batch = Batch(indices, offsets, per_sample_weights, batch_sizes)
 
@@ -134,9 +136,9 @@ class _Lookup(torch.autograd.Function):
         if fused:
             grads.append(None)
             if direct and _compat.is_plain_call(grad) and not _compat.is_lazy(grad):
-                runtime.submit(None, spec, batch, grad, fused, handle)
+                runtime.submit(None, spec, batch, grad, fused, handle, members)
             else:
-                library.update(*batch, spec.text, grad, fused, handle)
+                library.update(*batch, spec.text, grad, fused, handle, members)
         if torch.is_grad_enabled():
             sources = (grad, per_sample_weights, *ctx.inputs)
             grads = [g if g is None else _NoDoubleBackward.apply(g, *sources) for g in grads]

@@ -75,9 +75,11 @@ def _eager_weight_grad(spec: Spec, batch: Batch, weights: Sequence[Tensor], grad
     return output
 
 
-def _eager_update(spec: Spec, batch: Batch, grad: Tensor, kinds: str, handle: Tensor) -> None:
+def _eager_update(
+    spec: Spec, batch: Batch, grad: Tensor, kinds: str, handle: Tensor, members: Tensor | None = None
+) -> None:
     check_backward(spec, batch, grad)
-    runtime.submit(None, spec, batch, grad, kinds, handle)
+    runtime.submit(None, spec, batch, grad, kinds, handle, members)
 
 
 def _fake_table_grads(spec: Spec, batch: Batch, grad: Tensor, kinds: str) -> list[Tensor]:
@@ -94,8 +96,9 @@ def _eager_table_grads(spec: Spec, batch: Batch, grad: Tensor, kinds: str) -> li
 
 
 # `handle` and `rules` are for its backward: the tables' container, and the key of each table's rule, or "" for none.
+# Stock tables have no container. `members` then holds each one's own handle, and `handle` is one of those.
 lookup = define(
-    'lookup(..., Tensor[] weights, Tensor? handle=None, str rules="") -> Tensor',
+    'lookup(..., Tensor[] weights, Tensor? handle=None, str rules="", Tensor? members=None) -> Tensor',
     _fake_lookup,
     _eager_lookup,
     differentiable=True,
@@ -107,7 +110,9 @@ weight_grad = define("weight_grad(..., Tensor[] weights, Tensor grad) -> Tensor"
 # The fused backward and optimizer. Tables and state are reached through `handle`, not passed: torch 2.11 forbids a
 # compiled backward to mutate a Parameter, and 2.14 copies it under checkpointing. Declaring `handle` as written
 # keeps the op from being dropped as dead, or merged with an equal one.
-update = define("update(..., Tensor grad, str kinds, Tensor(a!) handle) -> ()", check_backward, _eager_update)
+update = define(
+    "update(..., Tensor grad, str kinds, Tensor(a!) handle, Tensor? members=None) -> ()", check_backward, _eager_update
+)
 
 # Dense gradients, for tables that no fused optimizer trains.
 table_grads = define("table_grads(..., Tensor grad, str kinds) -> Tensor[]", _fake_table_grads, _eager_table_grads)

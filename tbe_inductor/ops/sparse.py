@@ -51,14 +51,15 @@ def _eager(spec: Spec, batch: Batch, grad: Tensor, kinds: str) -> list[Tensor]:
             position = position[batch.indices[position] != table.padding_idx]
         ids, bag, scale = batch.indices[position].long(), bag_of[position], scales[position]
         if table.pooling == "mean":
-            lengths = torch.unique_consecutive(bag, return_counts=True)[1]
-            scale = scale / lengths.repeat_interleave(lengths)
+            lengths = offsets.diff() if table.reads_padding else bag.bincount()
+            scale = scale / lengths[bag]
         source = located["row_offsets"][bag] if spec.pooled else position * table.dim
         kept = (ids >= 0) & (ids < table.rows)
         windows = flat_grad.unfold(0, table.dim, 1) if len(ids) else flat_grad.new_empty(0, table.dim)
-        parts.setdefault(feature.table, []).append(
-            (ids[kept], windows.index_select(0, source[kept]) * scale[kept, None])
-        )
+        values = windows.index_select(0, source[kept]) * scale[kept, None]
+        if table.masked:
+            values.masked_fill_(scale[kept, None] == 0, 0)
+        parts.setdefault(feature.table, []).append((ids[kept], values))
 
     grads = []
     for position_of_table, (table, kind) in enumerate(zip(spec.tables, table_kinds, strict=True)):

@@ -37,8 +37,8 @@ class Optimizer(Protocol):
 
 
 class Tables(Protocol):
-    def _shares(self, kinds: str) -> Mapping[Optimizer, Seats]:
-        """The tables that have a kind, by the optimizer that owns them."""
+    def _shares(self, kinds: str, members: tuple[int, ...]) -> Mapping[Optimizer, Seats]:
+        """The tables that have a kind, by their optimizer. `members` has each one's handle if they live apart."""
 
 
 class _Waiting(NamedTuple):
@@ -66,7 +66,22 @@ def new_handle(tables: Tables) -> Tensor:
     return handle
 
 
-def submit(kernel: Kernel | None, spec: Spec, batch: Batch, grad: Tensor, kinds: str, handle: Tensor) -> None:
+def named_by(handle: int) -> Any:
+    return _tables.get(handle)
+
+
+def shares_of(seats: Sequence[Any], kinds: str) -> Mapping[Optimizer, Seats]:
+    """Sorts each table's seat, or None, by optimizer. A table that has no kind is left out."""
+    seats = [seat if kind else None for seat, kind in zip(seats, kinds.split(","), strict=True)]
+    return {
+        optimizer: tuple(seat if seat and seat.optimizer is optimizer else None for seat in seats)
+        for optimizer in dict.fromkeys(seat.optimizer for seat in seats if seat)
+    }
+
+
+def submit(
+    kernel: Kernel | None, spec: Spec, batch: Batch, grad: Tensor, kinds: str, handle: Tensor, members: Tensor | None
+) -> None:
     task = _compat.backward_task()
     if _compat.in_compiled_autograd() or (task is None and kernel is not None):
         raise UsageError(
@@ -78,7 +93,8 @@ def submit(kernel: Kernel | None, spec: Spec, batch: Batch, grad: Tensor, kinds:
         grad = grad.clone()
     gradient = Gradient(spec, batch, grad, kinds, kernel)
     stream = torch.cuda.current_stream(grad.device) if grad.is_cuda else None
-    waiting = _Waiting(gradient, _tables[int(handle)]._shares(kinds), _versions(gradient), stream)
+    shares = _tables[int(handle)]._shares(kinds, () if members is None else tuple(members.tolist()))
+    waiting = _Waiting(gradient, shares, _versions(gradient), stream)
     if task is None:  # the op was called by hand
         _finish([waiting])
     else:

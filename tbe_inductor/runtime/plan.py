@@ -42,13 +42,16 @@ class Plan:
         for spec, positions in zip(specs, tables, strict=True):
             for feature, column in zip(spec.features, spec.columns, strict=False):
                 table, position = spec.tables[feature.table], positions[feature.table]
+                padding_idx = -1 if table.padding_idx is None else table.padding_idx
                 record = FeatureRecord(
                     weights=0 if position is None else weights[position].data_ptr(),
                     rows=table.rows,
                     kind=-1 if position is None else self.kinds.index(kinds[position]),
                     column=column,
-                    padding_idx=-1 if table.padding_idx is None else table.padding_idx,
+                    padding_idx=-1 if table.reads_padding else padding_idx,
+                    untrained_idx=padding_idx,
                     mean=table.pooling == "mean",
+                    masked=table.masked,
                     table=position or 0,
                     id_stride=0 if spec.pooled else table.dim,
                 )

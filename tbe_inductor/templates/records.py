@@ -11,8 +11,10 @@ class FeatureRecord(NamedTuple):
     rows: int
     kind: int  # position in Variant.kinds; -1 leaves the feature alone
     column: int  # where the feature starts in a row of pooled output
-    padding_idx: int  # -1 if there is none
+    padding_idx: int  # the id that is left out of its bag; -1 if there is none
+    untrained_idx: int  # the id whose row is never updated; -1 if there is none
     mean: int
+    masked: int  # see TableSpec
     table: int  # position of its TableRecord
     id_stride: int  # how far apart its ids' rows lie in the output: D if unpooled, else 0
 

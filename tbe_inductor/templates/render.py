@@ -76,6 +76,7 @@ def _summary(variant: Variant) -> list[str]:
         "per-sample weights": inputs.weighted,
         "mean pooling": variant.mean,
         "padding ids": variant.padding,
+        "masks": variant.masked,
         "variable batch sizes": inputs.ragged,
         f"bounds_check={variant.bounds_check}": True,
     }

@@ -50,6 +50,7 @@ class Variant:
     pooled: bool
     mean: bool
     padding: bool
+    masked: bool
     bounds_check: str
     info_B_num_bits: int
 
@@ -64,6 +65,7 @@ class Variant:
             any(spec.pooled for spec in specs) or inputs.ragged,
             any(table.pooling == "mean" for table in tables),
             any(table.padding_idx is not None for table in tables),
+            inputs.weighted and any(table.masked for table in tables),
             max((spec.bounds_check for spec in specs), key=("error", "warn", "ignore").index),
             info_B_num_bits(sum(len(spec.features) for spec in specs)),
         )

@@ -1,4 +1,4 @@
-"""The only module that touches private torch APIs, so that a new torch release is one file's work."""
+"""The only layer that touches private torch APIs, so that a new torch release is work in one place."""
 
 import warnings
 from collections.abc import Callable, Sequence
