@@ -25,6 +25,10 @@ class OffsetsError(Error, ValueError):
     """Offsets do not start at 0, decrease, or do not end at the number of ids."""
 
 
+class QuantizationError(Error, ValueError):
+    """A row holds a value that its format cannot."""
+
+
 class RuleError(Error, TypeError):
     """An optimizer's row update cannot be turned into a kernel."""
 

@@ -18,6 +18,9 @@ from .errors import ArgumentTypeError, ConfigError
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 INDEX_DTYPES = (torch.int32, torch.int64)
 
+# The bits of an element in each format of quantised row. State dicts name a format by its position here.
+FORMATS = {"fp32": 32, "fp16": 16, "fp8": 8, "int8": 8, "int4": 4, "int2": 2}
+
 MAX_DIM = 4096
 MAX_FEATURES = 2**20 - 1
 # The CPU update sorts 32-bit row numbers and counts them in 32 bits.
@@ -35,6 +38,12 @@ def dtype_name(dtype: torch.dtype) -> str:
 def check_choice(option: str, value: object, choices: Collection[object]) -> None:
     if value not in choices:
         raise ConfigError(f"{option} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def home_slot(keys: torch.Tensor, slots: int) -> torch.Tensor:
+    """Where int64 keys belong among `slots`. Kernels compute the same, and stored hash maps depend on it."""
+    keys = keys * 0x9E3779B1 & 0xFFFFFFFF
+    return ((keys ^ keys >> 15) * 0x85EBCA6B & 0xFFFFFFFF) * slots >> 32
 
 
 def _integer(option: str, value: Any, low: int, high: int) -> int:
@@ -93,6 +102,13 @@ class TableSpec(NamedTuple):
     padding_idx: int | None
     reads_padding: bool = False  # the padding row is pooled and counted, but not trained: a sum over `nn.Embedding`
     masked: bool = False  # a per-sample weight of 0 adds exactly 0, even for a row or a gradient that is NaN
+    format: str = ""  # one of FORMATS if the tensor is uint8 `[stored rows, row_bytes]`
+    pruning: str = ""  # "array" or "hash" if a row map takes the `rows` ids to the stored rows
+
+    @property
+    def row_bytes(self) -> int:
+        """Of a quantised row. Integer codes follow a float16 scale and a float16 bias."""
+        return 4 * self.format.startswith("int") + (self.dim * FORMATS[self.format] + 7) // 8
 
 
 class FeatureSpec(NamedTuple):
@@ -113,7 +129,8 @@ class Spec:
 
     def __post_init__(self) -> None:
         _integer("The number of features", len(self.features), 1, MAX_FEATURES)
-        check_choice("output_dtype", self.output_dtype, FLOAT_DTYPES)
+        quantized = all(table.format for table in self.tables)
+        check_choice("output_dtype", self.output_dtype, (*FLOAT_DTYPES, torch.uint8) if quantized else FLOAT_DTYPES)
         check_choice("bounds_check", self.bounds_check, ("error", "warn", "ignore"))
         check_choice("sparse", self.sparse, (False, True))
         for table in () if self.pooled else self.tables:
@@ -131,9 +148,14 @@ class Spec:
         return tuple(self.tables[feature.table].dim for feature in self.features)
 
     @functools.cached_property
+    def widths(self) -> tuple[int, ...]:
+        """The width of each feature's output. uint8 codes are followed by a float32 scale and a float32 bias."""
+        return tuple(dim + 8 * (self.output_dtype == torch.uint8) for dim in self.dims)
+
+    @functools.cached_property
     def columns(self) -> tuple[int, ...]:
         """Where each feature starts in a row of pooled output, and last the row's width."""
-        return (0, *itertools.accumulate(self.dims))
+        return (0, *itertools.accumulate(self.widths))
 
     @functools.cached_property
     def text(self) -> str:

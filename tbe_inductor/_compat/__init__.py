@@ -97,6 +97,10 @@ def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
 def tensor_guard(tensors: Sequence[torch.Tensor], any_size: Sequence[Any] = ()) -> Callable[..., bool]:
     """A check, in C++, that `(*any_size, *tensors)` have the types, devices, sizes and strides that they have now."""
     free = [[None] * t.dim() for t in any_size]

@@ -1,7 +1,7 @@
 """One lowering for each op that reads or writes a table."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ def _lowers(op: Any) -> Callable[[Callable[..., Any]], None]:
     def register(function: Callable[..., Any]) -> None:
         @lowering.register_lowering(op, type_promotion_kind=None)
         def lower(*args: Any, **kwargs: Any) -> Any:
-            args += tuple(kwargs[a.name] for a in op._schema.arguments[len(args) :] if a.name in kwargs)
+            args += tuple(kwargs.get(a.name, a.default_value) for a in op._schema.arguments[len(args) :])
             spec, batch = Spec.parse(args[4]), Batch(*args[:4])
             inputs = Inputs.of(backend_for(args[0].get_device()), batch, spec.output_dtype)
             return function(spec, batch, inputs, *args[5:])
@@ -43,7 +43,7 @@ def _outputs() -> Any:
 
 
 def _reading(op: str, spec: Spec, weights: list[Any], inputs: Inputs) -> Variant:
-    kinds = (Kind(table.dim, weight.get_dtype()) for table, weight in zip(spec.tables, weights, strict=True))
+    kinds = (Kind.reading(table, weight.get_dtype()) for table, weight in zip(spec.tables, weights, strict=True))
     return Variant.of(op, [spec], kinds, inputs)
 
 
@@ -52,16 +52,17 @@ def _updating(spec: Spec, kinds: str, inputs: Inputs) -> Variant:
 
 
 @_lowers(library.lookup)
-def _(spec: Spec, batch: Batch, inputs: Inputs, weights: list[Any], *_: object) -> Any:
-    output = _outputs()
-    GeneratedKernel(_reading("lookup", spec, weights, inputs), runtime.lookup, (spec, batch, weights, output), [output])
+def _(spec: Spec, batch: Batch, inputs: Inputs, weights: list[Any], *trailing: Any) -> Any:
+    output, variant = _outputs(), _reading("lookup", spec, weights, inputs)
+    arguments = (spec, batch, weights, output, list(library.row_maps_of(trailing)))
+    GeneratedKernel(variant, runtime.lookup, arguments, [output])
     return output
 
 
 @_lowers(library.weight_grad)
-def _(spec: Spec, batch: Batch, inputs: Inputs, weights: list[Any], grad: Any) -> Any:
+def _(spec: Spec, batch: Batch, inputs: Inputs, weights: list[Any], grad: Any, row_maps: Sequence[Any] | None) -> Any:
     output, variant = _outputs(), _reading("weight_grad", spec, weights, inputs)
-    arguments = (spec, batch, weights, grad, output)
+    arguments = (spec, batch, weights, grad, output, list(row_maps or ()))
     GeneratedKernel(variant, runtime.weight_grad, arguments, [output])
     return output
 

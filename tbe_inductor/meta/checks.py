@@ -36,25 +36,37 @@ def info_B_num_bits(T: int) -> int:
 def output_shape(spec: Spec, batch: Batch) -> tuple[int, ...]:
     T = len(spec.features)
     if not spec.pooled:
-        return batch.indices.shape[0], spec.dims[0]
+        return batch.indices.shape[0], spec.widths[0]
     if batch.batch_sizes is None:
         return (batch.offsets.shape[0] - 1) // T, spec.columns[-1]
-    return (sum(bags * dim for bags, dim in zip(bags_per_feature(T, batch.batch_sizes), spec.dims, strict=True)),)
+    return (sum(B * width for B, width in zip(bags_per_feature(T, batch.batch_sizes), spec.widths, strict=True)),)
 
 
-def check_tables(spec: Spec, weights: Sequence[Tensor]) -> None:
+def check_tables(spec: Spec, weights: Sequence[Tensor], row_maps: Sequence[Tensor] = ()) -> None:
     if len(weights) != len(spec.tables):
         raise ShapeError(f"The lookup has {len(spec.tables)} tables, but got {len(weights)} tensors.")
     for table, weight in zip(spec.tables, weights, strict=True):
         check_table(table, weight, weights[0].device)
+    pruned = [table for table in spec.tables if table.pruning]
+    if len(row_maps) != len(pruned):
+        raise ShapeError(f"The lookup has {len(pruned)} pruned tables, but got {len(row_maps)} row maps.")
+    for table, row_map in zip(pruned, row_maps, strict=True):
+        check_row_map(table, row_map, weights[0].device)
 
 
 def check_table(table: TableSpec, weight: Tensor, device: torch.device) -> None:
     name = f"Table {table.name!r}"
-    _check_tensor(name, weight, FLOAT_DTYPES, device)
-    _check_shape(name, weight, (table.rows, table.dim))
-    if (table.rows > 1 and known(weight.stride(0) != table.dim)) or (table.dim > 1 and known(weight.stride(1) != 1)):
-        raise ShapeError(f"{name} has strides {weight.stride()}, but must be contiguous. Call .contiguous() on it.")
+    _check_tensor(name, weight, (torch.uint8,) if table.format else FLOAT_DTYPES, device)
+    rows = _length(weight) if table.pruning else table.rows
+    _check_shape(name, weight, (rows, table.row_bytes if table.format else table.dim))
+    _check_contiguous(name, weight)
+
+
+def check_row_map(table: TableSpec, row_map: Tensor, device: torch.device) -> None:
+    name = f"The row map of table {table.name!r}"
+    _check_tensor(name, row_map, (torch.int32,), device)
+    _check_shape(name, row_map, (_length(row_map), 2) if table.pruning == "hash" else (table.rows,))
+    _check_contiguous(name, row_map)
 
 
 def check_batch(spec: Spec, batch: Batch, device: torch.device) -> None:
@@ -134,6 +146,17 @@ def _check_vector(name: str, tensor: Tensor, dtypes: Sequence[torch.dtype], devi
     _check_tensor(name, tensor, dtypes, device)
     if tensor.dim() != 1:
         raise ShapeError(f"{name} has shape {tuple(tensor.shape)}, but must be 1-D, feature by feature. See pack().")
+
+
+def _length(tensor: Tensor) -> int:
+    """The length to expect of a tensor that may have any but 0."""
+    return 1 if tensor.dim() == 0 or known(tensor.shape[0] == 0) else tensor.shape[0]
+
+
+def _check_contiguous(name: str, tensor: Tensor) -> None:
+    strides = (*tensor.shape[1:], 1)
+    if any(known(n > 1) and known(a != b) for n, a, b in zip(tensor.shape, tensor.stride(), strides, strict=True)):
+        raise ShapeError(f"{name} has strides {tensor.stride()}, but must be contiguous. Call .contiguous() on it.")
 
 
 def _check_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:

@@ -33,12 +33,14 @@ class Lookup(nn.Module):
         super().__init__()
         named = _name_tables(tables)
         table_specs = tuple(TableSpec(name, t.rows, t.dim, t.pooling, t.padding_idx) for name, t in named.items())
-        feature_specs = _resolve_features(features, list(named))
-        spec = Spec(table_specs, feature_specs, self._pooled, output_dtype, bounds_check, sparse)
+        feature_specs = resolve_features(features, list(named))
+        self._describe(Spec(table_specs, feature_specs, self._pooled, output_dtype, bounds_check, sparse))
+        self.tables = TableDict({name: EmbeddingTable(name, table, device) for name, table in named.items()})
+
+    def _describe(self, spec: Spec) -> None:
         self._spec_text = spec.text
         self._feature_names = tuple(feature.name for feature in spec.features)
-        self._dims = spec.dims
-        self.tables = TableDict({name: EmbeddingTable(name, table, device) for name, table in named.items()})
+        self._dims = spec.widths
 
     def pack(self, features: Mapping[str, tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
         """Builds `(indices, offsets)` from each feature's ids and the lengths of its bags."""
@@ -49,9 +51,7 @@ class Lookup(nn.Module):
         return self.tables._weights()
 
     def _look_up(self, batch: Batch) -> Tensor:
-        for name, tensor in (("indices", batch.indices), ("offsets", batch.offsets)):
-            if not isinstance(tensor, Tensor):
-                raise ArgumentTypeError(f"{name} must be a tensor, not {type(tensor).__name__}. See pack().")
+        check_tensors(batch)
         tables = _compat.submodules(self)["tables"]
         weights = tables._weights()
         rules = tables._rules(weights) if torch.is_grad_enabled() and not _compat.is_exporting() else ""
@@ -90,8 +90,14 @@ def check(model: nn.Module) -> None:
     On a CPU a bad batch raises at once, and this does nothing.
     """
     faults.synchronise(
-        itertools.chain.from_iterable(m.table_weights() for m in model.modules() if isinstance(m, Lookup))
+        itertools.chain.from_iterable(m.tables._weights() for m in model.modules() if isinstance(m, Lookup))
     )
+
+
+def check_tensors(batch: Batch) -> None:
+    for name, tensor in (("indices", batch.indices), ("offsets", batch.offsets)):
+        if not isinstance(tensor, Tensor):
+            raise ArgumentTypeError(f"{name} must be a tensor, not {type(tensor).__name__}. See pack().")
 
 
 def _name_tables(tables: Iterable[Table]) -> dict[str, Table]:
@@ -110,7 +116,7 @@ def _name_tables(tables: Iterable[Table]) -> dict[str, Table]:
     return named
 
 
-def _resolve_features(features: Mapping[str, str] | None, tables: list[str]) -> tuple[FeatureSpec, ...]:
+def resolve_features(features: Mapping[str, str] | None, tables: list[str]) -> tuple[FeatureSpec, ...]:
     if features is None:
         features = dict(zip(tables, tables, strict=True))
     if not isinstance(features, Mapping) or not all(isinstance(n, str) for item in features.items() for n in item):

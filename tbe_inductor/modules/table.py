@@ -1,9 +1,10 @@
 """A lookup module's tables."""
 
+import dataclasses
 import operator
 from collections.abc import Mapping
 from types import SimpleNamespace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -69,7 +70,8 @@ class EmbeddingTable(nn.Module):
         return {key: value for key, value in super().__getstate__().items() if key not in ("owner", "rule_key")}
 
 
-class _View(NamedTuple):
+@dataclasses.dataclass  # torch.export would replace a tuple with a copy that holds its fake tensors
+class _View:
     """What an eager call needs of its tables, kept because a Python loop over them costs more than a small lookup."""
 
     tables: tuple[EmbeddingTable, ...]

@@ -28,6 +28,7 @@ class _Call(NamedTuple):
     handle: Tensor | None
     rules: str
     members: Tensor | None
+    row_maps: Sequence[Tensor]
     direct: bool
 
 
@@ -38,14 +39,16 @@ def lookup(
     handle: Tensor | None = None,
     rules: str = "",
     members: Tensor | None = None,
+    row_maps: Sequence[Tensor] | None = None,
     direct: bool = False,
 ) -> Tensor:
     """The op's autograd kernel. A `direct` call is one that nothing observes, and it skips the dispatcher."""
+    row_maps = row_maps or ()
     if not direct or _compat.in_dual_level():  # a trace can be in a dual level that torch's Python side cannot see
-        return _dual_lookup(_Call(spec, batch, weights, handle, rules, members, direct))
+        return _dual_lookup(_Call(spec, batch, weights, handle, rules, members, row_maps, direct))
     if torch.is_grad_enabled():
-        return _primal_lookup(_Call(spec, batch, weights, handle, rules, members, direct))
-    return runtime.lookup(None, spec, batch, weights)
+        return _primal_lookup(_Call(spec, batch, weights, handle, rules, members, row_maps, direct))
+    return runtime.lookup(None, spec, batch, weights, None, row_maps)
 
 
 library.library.impl("lookup", lambda *args: lookup(Spec.parse(args[4]), Batch(*args[:4]), *args[5:]), "Autograd")
@@ -87,9 +90,9 @@ def _primal_lookup(call: _Call) -> Tensor:
 
 def _below_autograd(call: _Call) -> Tensor:
     if call.direct:
-        return runtime.lookup(None, call.spec, call.batch, call.weights)
+        return runtime.lookup(None, call.spec, call.batch, call.weights, None, call.row_maps)
     with _compat.below_autograd():
-        return library.lookup(*call.batch, call.spec.text, call.weights)
+        return library.lookup(*call.batch, call.spec.text, call.weights, None, "", None, call.row_maps or None)
 
 
 class _Routes(NamedTuple):
@@ -116,7 +119,7 @@ class _Lookup(torch.autograd.Function):
         ctx.call = call.spec, call.batch.batch_sizes, call.handle, call.members, call.direct
         ctx.routes, ctx.inputs = routes, inputs
         # Only the per-sample weights' gradient reads the rows, so only it is spoilt by an update in between.
-        ctx.save_for_backward(*call.batch[:3], *(call.weights if ctx.needs_input_grad[2] else ()))
+        ctx.save_for_backward(*call.batch[:3], *((*call.weights, *call.row_maps) if ctx.needs_input_grad[2] else ()))
         return _below_autograd(call)
 
     @staticmethod
@@ -125,12 +128,15 @@ class _Lookup(torch.autograd.Function):
         if _compat.in_dual_level():
             raise UsageError("A lookup's backward has no tangent. Call backward() after leaving forward-mode AD.")
         (spec, batch_sizes, handle, members, direct), (fused, ordinary, _) = ctx.call, ctx.routes
-        indices, offsets, per_sample_weights, *weights = ctx.saved_tensors
+        indices, offsets, per_sample_weights, *tables = ctx.saved_tensors
+        weights, row_maps = tables[: len(spec.tables)], tables[len(spec.tables) :]
         batch = Batch(indices, offsets, per_sample_weights, batch_sizes)
 
         grads: list[Tensor | None] = [None]
         if weights:
-            grads[0] = library.weight_grad(indices, offsets, None, batch_sizes, spec.text, weights, grad)
+            grads[0] = library.weight_grad(
+                indices, offsets, None, batch_sizes, spec.text, weights, grad, row_maps or None
+            )
         if ordinary:
             grads += (sparse.table_grads if spec.sparse else library.table_grads)(*batch, spec.text, grad, ordinary)
         if fused:

@@ -54,24 +54,31 @@ def check_backward(spec: Spec, batch: Batch, grad: Tensor, *_: object) -> None:
     meta.check_dense(spec, batch, grad)
 
 
-def _fake_lookup(spec: Spec, batch: Batch, weights: Sequence[Tensor], *_: object) -> Tensor:
-    meta.check_tables(spec, weights)
+def row_maps_of(trailing: Sequence[Any]) -> Sequence[Any]:
+    """The row maps among those arguments of `lookup` that follow `weights`. Callers leave defaults out."""
+    return (trailing[3] or ()) if len(trailing) > 3 else ()
+
+
+def _fake_lookup(spec: Spec, batch: Batch, weights: Sequence[Tensor], *trailing: Any) -> Tensor:
+    meta.check_tables(spec, weights, row_maps_of(trailing))
     meta.check_batch(spec, batch, weights[0].device)
     return batch.indices.new_empty(meta.output_shape(spec, batch), dtype=spec.output_dtype)
 
 
-def _eager_lookup(spec: Spec, batch: Batch, weights: Sequence[Tensor], *_: object) -> Tensor:
-    return runtime.lookup(None, spec, batch, weights)
+def _eager_lookup(spec: Spec, batch: Batch, weights: Sequence[Tensor], *trailing: Any) -> Tensor:
+    return runtime.lookup(None, spec, batch, weights, None, row_maps_of(trailing))
 
 
-def _fake_weight_grad(spec: Spec, batch: Batch, weights: Sequence[Tensor], grad: Tensor) -> Tensor:
+def _fake_weight_grad(spec: Spec, batch: Batch, weights: Sequence[Tensor], grad: Tensor, *_: object) -> Tensor:
     check_backward(spec, batch, grad)
     return grad.new_empty(batch.indices.shape, dtype=torch.float32)
 
 
-def _eager_weight_grad(spec: Spec, batch: Batch, weights: Sequence[Tensor], grad: Tensor) -> Tensor:
+def _eager_weight_grad(
+    spec: Spec, batch: Batch, weights: Sequence[Tensor], grad: Tensor, row_maps: Sequence[Tensor] | None = None
+) -> Tensor:
     output = _fake_weight_grad(spec, batch, weights, grad)
-    runtime.weight_grad(None, spec, batch, weights, grad, output)
+    runtime.weight_grad(None, spec, batch, weights, grad, output, row_maps or ())
     return output
 
 
@@ -97,15 +104,21 @@ def _eager_table_grads(spec: Spec, batch: Batch, grad: Tensor, kinds: str) -> li
 
 # `handle` and `rules` are for its backward: the tables' container, and the key of each table's rule, or "" for none.
 # Stock tables have no container. `members` then holds each one's own handle, and `handle` is one of those.
+# `row_maps` has one tensor for each pruned table, in the order of the tables.
 lookup = define(
-    'lookup(..., Tensor[] weights, Tensor? handle=None, str rules="", Tensor? members=None) -> Tensor',
+    'lookup(..., Tensor[] weights, Tensor? handle=None, str rules="", Tensor? members=None, '
+    "Tensor[]? row_maps=None) -> Tensor",
     _fake_lookup,
     _eager_lookup,
     differentiable=True,
 )
 
 # The gradient of the per-sample weights.
-weight_grad = define("weight_grad(..., Tensor[] weights, Tensor grad) -> Tensor", _fake_weight_grad, _eager_weight_grad)
+weight_grad = define(
+    "weight_grad(..., Tensor[] weights, Tensor grad, Tensor[]? row_maps=None) -> Tensor",
+    _fake_weight_grad,
+    _eager_weight_grad,
+)
 
 # The fused backward and optimizer. Tables and state are reached through `handle`, not passed: torch 2.11 forbids a
 # compiled backward to mutate a Parameter, and 2.14 copies it under checkpointing. Declaring `handle` as written

@@ -8,18 +8,23 @@ import torch
 from torch import Tensor
 
 from .. import _compat
-from ..errors import UsageError
+from ..errors import ShapeError, UsageError
 from ..memory import prepare_output
 from ..meta import Batch, check_batch, check_sizes, check_tables, output_shape
 from ..spec import Spec
 from ..templates import Kind, Variant
 from . import faults, passes
 from .loader import Kernel, backend_for, inputs_of
-from .plan import Plan, with_adjacent_columns
+from .plan import Location, Plan, with_adjacent_columns
 
 
 def lookup(
-    kernel: Kernel | None, spec: Spec, batch: Batch, weights: Sequence[Tensor], output: Tensor | None = None
+    kernel: Kernel | None,
+    spec: Spec,
+    batch: Batch,
+    weights: Sequence[Tensor],
+    output: Tensor | None = None,
+    row_maps: Sequence[Tensor] = (),
 ) -> Tensor:
     if (task := _compat.backward_task()) is not None:
         passes.note_recomputation(spec, task)
@@ -28,7 +33,7 @@ def lookup(
             "A compiled graph would drop the tangents of its inputs. Use forward-mode AD on the uncompiled module, "
             "or compile a function that has the torch.func.jvp call inside it."
         )
-    plan, variant = _prepare("lookup", kernel, spec, batch, weights)
+    plan, variant = _prepare("lookup", kernel, spec, batch, weights, row_maps)
     if output is None:
         output = torch.empty(output_shape(spec, batch), dtype=spec.output_dtype, device=plan.device)
     prepare_output(output)
@@ -43,31 +48,48 @@ def lookup(
 
 
 def weight_grad(
-    kernel: Kernel | None, spec: Spec, batch: Batch, weights: Sequence[Tensor], grad: Tensor, output: Tensor
+    kernel: Kernel | None,
+    spec: Spec,
+    batch: Batch,
+    weights: Sequence[Tensor],
+    grad: Tensor,
+    output: Tensor,
+    row_maps: Sequence[Tensor] = (),
 ) -> None:
-    (plan, variant), grad = _prepare("weight_grad", kernel, spec, batch, weights), with_adjacent_columns(grad)
-    record = faults.record_for(grad)
+    plan, variant = _prepare("weight_grad", kernel, spec, batch, weights, row_maps)
+    grad, record = with_adjacent_columns(grad), faults.record_for(grad)
     plan.bind(kernel, variant, (batch,), batch, grad, grad=grad, output=output, faults=record)()
     faults.raise_after_backward(record, [spec])
 
 
 def _prepare(
-    op: str, kernel: Kernel | None, spec: Spec, batch: Batch, weights: Sequence[Tensor]
+    op: str, kernel: Kernel | None, spec: Spec, batch: Batch, weights: Sequence[Tensor], row_maps: Sequence[Tensor]
 ) -> tuple[Plan, Variant]:
     """Checks a call. All but its sizes is checked once, and after that only compared with what passed, in C++."""
     vectors = batch[: 2 if batch.per_sample_weights is None else 3]
+    tensors = [*weights, *row_maps]
     backend = kernel.backend if kernel else backend_for(weights[0].device)
-    candidates = _candidates(op, spec, backend, len(vectors), batch.batch_sizes is None, *map(Tensor.data_ptr, weights))
+    candidates = _candidates(op, spec, backend, len(vectors), batch.batch_sizes is None, *map(Tensor.data_ptr, tensors))
     for guard, plan, variant in tuple(candidates):
-        if guard(*vectors, *weights):
+        if guard(*vectors, *tensors):
             check_sizes(spec, batch)
             return plan, variant
-    check_tables(spec, weights)
+    check_tables(spec, weights, row_maps)
     check_batch(spec, batch, weights[0].device)
-    plan = Plan([spec], [range(len(weights))], weights, [Kind(w.shape[1], w.dtype) for w in weights])
+    plan = _plan(spec, weights, row_maps)
     variant = plan.variant(op, inputs_of(kernel, batch, spec.output_dtype))
-    candidates.appendleft((_compat.tensor_guard(weights, any_size=vectors), plan, variant))
+    candidates.appendleft((_compat.tensor_guard(tensors, any_size=vectors), plan, variant))
     return plan, variant
+
+
+def _plan(spec: Spec, weights: Sequence[Tensor], row_maps: Sequence[Tensor]) -> Plan:
+    kinds, locations, maps = [], [], iter(row_maps)
+    for table, weight in zip(spec.tables, weights, strict=True):
+        if table.format and weight.data_ptr() % 4:
+            raise ShapeError(f"Table {table.name!r} must start at a multiple of 4 bytes. Call .clone() on it.")
+        kinds.append(Kind.reading(table, weight.dtype))
+        locations.append(Location.of(weight, next(maps) if table.pruning else None))
+    return Plan([spec], [range(len(weights))], weights, kinds, locations=locations)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,46 @@ from ..spec import Spec
 from ..templates import FeatureRecord, Inputs, Kind, Variant, sort_kinds
 from .loader import Kernel, load
 from .ragged import locate_bags, on_device
+
+
+class Location(NamedTuple):
+    """The part of a `FeatureRecord` that a table's tensors decide."""
+
+    weights: int = 0
+    stored_rows: int = 0
+    row_map: int = 0
+    map_slots: int = 0
+
+    @staticmethod
+    def of(weight: Tensor, row_map: Tensor | None = None) -> "Location":
+        if row_map is None:
+            return Location(weight.data_ptr(), len(weight))
+        return Location(weight.data_ptr(), len(weight), row_map.data_ptr(), len(row_map) * (row_map.dim() == 2))
+
+
+def feature_records(
+    specs: Sequence[Spec], tables: Sequence[Sequence[int | None]], kinds: Sequence[int], locations: Sequence[Location]
+) -> list[FeatureRecord]:
+    """`tables[s][i]` is the i-th table of `specs[s]`, as a position in `kinds` and `locations`. Reads no tensor."""
+    records = []
+    for spec, positions in zip(specs, tables, strict=True):
+        for feature, column in zip(spec.features, spec.columns, strict=False):
+            table, position = spec.tables[feature.table], positions[feature.table]
+            padding_idx = -1 if table.padding_idx is None else table.padding_idx
+            record = FeatureRecord(
+                rows=table.rows,
+                kind=-1 if position is None else kinds[position],
+                column=column,
+                padding_idx=-1 if table.reads_padding else padding_idx,
+                untrained_idx=padding_idx,
+                mean=table.pooling == "mean",
+                masked=table.masked,
+                table=position or 0,
+                id_stride=0 if spec.pooled else table.dim,
+                **(Location() if position is None else locations[position])._asdict(),
+            )
+            records.append(record)
+    return records
 
 
 class Plan:
@@ -30,32 +70,16 @@ class Plan:
         weights: Sequence[Tensor],
         kinds: Sequence[Kind],
         more_kinds: Iterable[Kind] = (),
+        locations: Sequence[Location] = (),
     ) -> None:
         self.specs = specs
         self.device = weights[0].device
         self.kinds = sort_kinds([*kinds, *more_kinds])
         self.table_alignment = alignment(weights)
         self._variants: dict[tuple[str, Inputs], Variant] = {}
-        self._column_alignment = math.gcd(8, *(dim for spec in specs for dim in spec.dims))
-
-        records = []
-        for spec, positions in zip(specs, tables, strict=True):
-            for feature, column in zip(spec.features, spec.columns, strict=False):
-                table, position = spec.tables[feature.table], positions[feature.table]
-                padding_idx = -1 if table.padding_idx is None else table.padding_idx
-                record = FeatureRecord(
-                    weights=0 if position is None else weights[position].data_ptr(),
-                    rows=table.rows,
-                    kind=-1 if position is None else self.kinds.index(kinds[position]),
-                    column=column,
-                    padding_idx=-1 if table.reads_padding else padding_idx,
-                    untrained_idx=padding_idx,
-                    mean=table.pooling == "mean",
-                    masked=table.masked,
-                    table=position or 0,
-                    id_stride=0 if spec.pooled else table.dim,
-                )
-                records.append(record)
+        self._column_alignment = math.gcd(8, *(width for spec in specs for width in spec.widths))
+        numbers = list(map(self.kinds.index, kinds))
+        records = feature_records(specs, tables, numbers, locations or list(map(Location.of, weights)))
         self.features, self.T = on_device(records, torch.int64, self.device), len(records)
 
     def variant(self, op: str, inputs: Inputs) -> Variant:

@@ -58,9 +58,9 @@ def _blocks(spec: Spec, batch: Batch, id_start: int) -> list[list[tuple[int, int
     if batch.batch_sizes is None:
         return [[(B, column, spec.columns[-1])] for column in spec.columns[:-1]]
     sizes, ranks = batch.batch_sizes, len(batch.batch_sizes) // T
-    areas = (sizes[t * ranks + r] * spec.dims[t] for r in range(ranks) for t in range(T))
+    areas = (sizes[t * ranks + r] * spec.widths[t] for r in range(ranks) for t in range(T))
     starts = [0, *itertools.accumulate(areas)]
-    return [[(sizes[t * ranks + r], starts[r * T + t], spec.dims[t]) for r in range(ranks)] for t in range(T)]
+    return [[(sizes[t * ranks + r], starts[r * T + t], spec.widths[t]) for r in range(ranks)] for t in range(T)]
 
 
 def concatenate(batches: Sequence[Batch]) -> Batch:

@@ -17,6 +17,9 @@ class FeatureRecord(NamedTuple):
     masked: int  # see TableSpec
     table: int  # position of its TableRecord
     id_stride: int  # how far apart its ids' rows lie in the output: D if unpooled, else 0
+    stored_rows: int  # fewer than `rows` if the table is pruned
+    row_map: int  # the address of the map from id to stored row; 0 if the table is not pruned
+    map_slots: int  # how many (id, row) pairs that map has if it is hashed; 0 if it is an array
 
 
 class TableRecord(NamedTuple):

@@ -13,6 +13,7 @@ from .records import Faults, FeatureRecord, TableRecord
 from .variant import Variant
 
 _CPP_TYPES = {
+    torch.uint8: "uint8_t",
     torch.int32: "int32_t",
     torch.int64: "int64_t",
     torch.float16: "at::Half",
@@ -20,6 +21,7 @@ _CPP_TYPES = {
     torch.float32: "float",
     torch.float64: "double",
 }
+_CPP_FORMATS = {"fp8": "Float8", "int8": "Codes<8>", "int4": "Codes<4>", "int2": "Codes<2>"}
 
 _environment = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent),
@@ -29,7 +31,10 @@ _environment = jinja2.Environment(
     keep_trailing_newline=True,
 )
 _environment.filters.update(
-    cpp=_CPP_TYPES.__getitem__, name=dtype_name, power_of_two=lambda n: 1 << (n - 1).bit_length()
+    cpp=_CPP_TYPES.__getitem__,
+    cpp_weight=lambda kind: _CPP_FORMATS[kind.format] if kind.format else _CPP_TYPES[kind.dtype],
+    name=dtype_name,
+    power_of_two=lambda n: 1 << (n - 1).bit_length(),
 )
 _environment.globals.update(Faults=Faults, FeatureRecord=FeatureRecord, TableRecord=TableRecord)
 
@@ -47,6 +52,9 @@ def render(variant: Variant) -> str:
         summary=_summary(variant),
         signature=[f"{ctype} {name}" for ctype, name in zip(cpp_types(variant), variant.parameters, strict=True)],
         scaled=variant.mean or variant.inputs.weighted,
+        formats={kind.format for kind in variant.kinds} - {""},
+        coded=any(kind.format.startswith("int") for kind in variant.kinds),
+        requantizes=variant.inputs.dense_dtype == torch.uint8,
         printers=[(CppPrinter if cpp else TritonPrinter)(rule) for rule in variant.rules],
         measures=any(rule.new_weight is None for rule in variant.rules),
         stochastic=any(rule.stochastic_rounding for rule in variant.rules),
@@ -77,14 +85,16 @@ def _summary(variant: Variant) -> list[str]:
         "mean pooling": variant.mean,
         "padding ids": variant.padding,
         "masks": variant.masked,
+        "pruned rows": variant.pruned,
         "variable batch sizes": inputs.ragged,
         f"bounds_check={variant.bounds_check}": True,
     }
     return [
         f"tbe-inductor {variant.op}, specialised for",
         *(
-            f"  tables: {dtype_name(dtype)} rows of width {dim}" + (f", updated by {rule.name}" if rule else "")
-            for dim, dtype, rule in variant.kinds
+            f"  tables: {format or dtype_name(dtype)} rows of width {dim}"
+            + (f", updated by {rule.name}" if rule else "")
+            for dim, dtype, rule, format in variant.kinds
         ),
         f"  {dtype_name(inputs.index_dtype)} ids, {dtype_name(inputs.offset_dtype)} offsets, "
         f"{dtype_name(inputs.dense_dtype)} {'output' if variant.op == 'lookup' else 'gradient'}",

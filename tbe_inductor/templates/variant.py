@@ -10,7 +10,7 @@ import torch
 
 from ..meta import Batch, info_B_num_bits
 from ..rules import Rule
-from ..spec import Spec, dtype_name
+from ..spec import Spec, TableSpec, dtype_name
 
 
 class Kind(NamedTuple):
@@ -19,11 +19,18 @@ class Kind(NamedTuple):
     dim: int
     dtype: torch.dtype
     rule: Rule | None = None
+    format: str = ""  # of uint8 rows that have to be decoded
+
+    @staticmethod
+    def reading(table: TableSpec, dtype: torch.dtype) -> "Kind":
+        """The kind that reads `table` from a tensor of `dtype`. fp32 and fp16 rows are those of a float table."""
+        plain = {"": dtype, "fp32": torch.float32, "fp16": torch.float16}.get(table.format)
+        return Kind(table.dim, plain) if plain else Kind(table.dim, torch.uint8, format=table.format)
 
 
 def sort_kinds(kinds: Iterable[Kind]) -> tuple[Kind, ...]:
     """The distinct kinds, in the order in which a kernel numbers them: widest last."""
-    return tuple(sorted(set(kinds), key=lambda kind: (kind.dim, dtype_name(kind.dtype), kind.rule and kind.rule.key)))
+    return tuple(sorted(set(kinds), key=lambda k: (k.dim, k.format or dtype_name(k.dtype), k.rule and k.rule.key)))
 
 
 class Inputs(NamedTuple):
@@ -51,6 +58,7 @@ class Variant:
     mean: bool
     padding: bool
     masked: bool
+    pruned: bool
     bounds_check: str
     info_B_num_bits: int
 
@@ -66,6 +74,7 @@ class Variant:
             any(table.pooling == "mean" for table in tables),
             any(table.padding_idx is not None for table in tables),
             inputs.weighted and any(table.masked for table in tables),
+            any(table.pruning for table in tables),
             max((spec.bounds_check for spec in specs), key=("error", "warn", "ignore").index),
             info_B_num_bits(sum(len(spec.features) for spec in specs)),
         )

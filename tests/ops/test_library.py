@@ -48,6 +48,7 @@ def test_an_exported_lookup_has_no_tie_to_the_optimizer():
     rig = Rig(tables=TABLES).attach()
     first, second = rig.draw(), rig.draw(B=5)
     sizes = ({0: torch.export.Dim.DYNAMIC},) * 2
+    rig.run(first)
     program = torch.export.export(rig.module, (first.indices, first.offsets), dynamic_shapes=sizes)
     assert not program.constants
     torch.testing.assert_close(program.module()(second.indices, second.offsets), rig.run(second))

@@ -1,0 +1,131 @@
+"""Makes a model's inference copy."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from .. import _compat
+from ..errors import ArgumentTypeError, ConfigError, ShapeError
+from ..modules.base import Lookup, check
+from ..spec import FLOAT_DTYPES, FORMATS, Spec, check_choice
+from . import formats
+from .lookups import QuantizedEmbeddingBags, QuantizedEmbeddings, QuantizedLookup
+from .sources import Source, by_weight, find_sources, float_lookups
+from .table import Loss, QuantizedTable
+
+
+@torch.no_grad()
+def quantize(
+    module: nn.Module,
+    dtype: str | Mapping[str, str],
+    *,
+    keep: Mapping[str, Tensor] | None = None,
+    output_dtype: torch.dtype = torch.float32,
+) -> Any:
+    """Returns a copy of `module` for inference, in eval mode, whose tables are quantised. It is called the same way.
+
+    Dicts go by table name. Within a larger model that is the path of the table's module, or its own name if unique.
+
+    Args:
+        dtype: "fp32", "fp16", "fp8", "int8", "int4" or "int2", or a dict with one for every table.
+        keep: A boolean mask over the rows of each table that is to be pruned. The other rows then read as zeros.
+        output_dtype: float32, float16, bfloat16, or uint8 for 8-bit codes followed by a float32 scale and bias.
+    """
+    sources = find_sources(module)
+    check(module)
+    check_choice("output_dtype", output_dtype, (*FLOAT_DTYPES, torch.uint8))
+    dtypes = by_weight("dtype", dtype if isinstance(dtype, Mapping) else {s.name: dtype for s in sources}, sources)
+    masks = by_weight("keep", {} if keep is None else keep, sources)
+    for source in sources:
+        if id(source.weight) not in dtypes:
+            raise ConfigError(f'dtype has no entry for table {source.name!r}. Give it one; "fp32" loses nothing.')
+        check_choice(f"Table {source.name!r}: dtype", dtypes[id(source.weight)], tuple(FORMATS))
+        if id(source.weight) in masks:
+            _check_mask(source, masks[id(source.weight)])
+
+    # deepcopy takes what its memo has for an object in place of a copy, so no float table is copied.
+    memo: dict[int, Any] = {}
+    converted: dict[int, QuantizedTable] = {}
+    total = sum({id(source.weight): source.weight.nbytes for source in sources}.values())
+    with tqdm(total=total, desc="Quantising", unit="B", unit_scale=True, delay=2, leave=False) as progress:
+        for source in sources:
+            spec = source.spec._replace(format=dtypes[id(source.weight)])
+            if first := converted.get(id(source.weight)):
+                table = QuantizedTable(spec, "meta")
+                table.adopt(first.weight, first.row_map)
+                table.loss = first.loss
+            else:
+                table = _convert(source._replace(spec=spec), masks.get(id(source.weight)), progress)
+                converted[id(source.weight)] = table
+            memo[id(source.module)] = table
+    for _, lookup in float_lookups(module):
+        memo[id(lookup)] = _over(lookup, memo, output_dtype)
+    return copy.deepcopy(module, memo).eval()
+
+
+class Report(dict[str, Loss]):
+    def __str__(self) -> str:
+        width = max(map(len, ["table", *self]))
+        lines = [f"{'table':<{width}}{'bytes before':>17}{'bytes after':>17}{'rows kept':>15}  max error  rel. error"]
+        for name, (before, after, rows, worst, relative) in self.items():
+            lines.append(f"{name:<{width}}{before:>17,}{after:>17,}{rows:>15,}{worst:>11.2e}{relative:>12.2e}")
+        return "\n".join(lines)
+
+
+def report(model: nn.Module) -> Report:
+    """For a model that `quantize` returned: each table's bytes before and after, and its error. It is printable."""
+    losses = {
+        path.removeprefix("tables.") if isinstance(model, QuantizedLookup) else path: table.loss
+        for path, table in model.named_modules()
+        if isinstance(table, QuantizedTable) and table.loss
+    }
+    if not losses:
+        raise ConfigError("No table here was converted from float rows. Give a model as tbe.quantize returned it.")
+    return Report(losses)
+
+
+def _check_mask(source: Source, mask: Tensor) -> None:
+    name = f"keep[{source.name!r}]"
+    if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
+        raise ArgumentTypeError(f"{name} must be a boolean tensor, not {getattr(mask, 'dtype', type(mask).__name__)}.")
+    if mask.shape != (source.spec.rows,):
+        raise ShapeError(
+            f"{name} has shape {tuple(mask.shape)}, but needs one flag for each of {source.spec.rows} rows."
+        )
+
+
+def _convert(source: Source, keep: Tensor | None, progress: tqdm) -> QuantizedTable:
+    weight, named = source.weight.detach(), source.spec._replace(name=source.name)
+    table = QuantizedTable(source.spec, weight.device, None if keep is None else keep.cumsum(0).mul_(keep).sub_(1))
+    if weight.is_meta:
+        return table
+    stored, worst, errors, norms = 0, 0.0, 0.0, 0.0
+    for part in table.chunks(len(weight)):
+        ids, values = torch.arange(part.start, part.stop), weight[part].float()
+        if keep is not None:
+            ids, values = ids[keep[part].cpu()], values[keep[part].to(weight.device)]
+        if len(ids):
+            formats.check_range(named, values, ids)
+            table.weight[stored : stored + len(ids)] = rows = formats.encode(named, values)
+            error = formats.decode(named, rows).sub_(values)
+            stored, worst = stored + len(ids), max(worst, float(error.abs().max()))
+            errors, norms = errors + float(error.norm()) ** 2, norms + float(values.norm()) ** 2
+        progress.update(weight[part].nbytes)
+    after = sum(buffer.nbytes for buffer in table.buffers())
+    table.loss = Loss(weight.nbytes, after, stored, worst, (errors / norms) ** 0.5 if norms else 0.0)
+    return table
+
+
+def _over(lookup: Lookup, memo: Mapping[int, Any], output_dtype: torch.dtype) -> QuantizedLookup:
+    """`lookup`, over the tables that `memo` has for its own."""
+    spec = Spec.parse(lookup._spec_text)
+    return (QuantizedEmbeddingBags if spec.pooled else QuantizedEmbeddings)(
+        [memo[id(table)] for table in _compat.submodules(lookup.tables).values()],
+        features={name: spec.tables[table].name for name, table in spec.features},
+        output_dtype=output_dtype,
+        bounds_check=spec.bounds_check,
+    )

@@ -1,0 +1,192 @@
+"""One quantised table."""
+
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import ArgumentTypeError, IdError, QuantizationError, ShapeError
+from ..memory import empty_table
+from ..runtime import faults
+from ..spec import FORMATS, INDEX_DTYPES, TableSpec, check_choice
+from . import checkpoint, formats, pruning
+
+_CHUNK = 1 << 20  # elements that are converted at a time
+
+
+class Loss(NamedTuple):
+    """What quantising a table saved, and what it cost in the rows that were kept."""
+
+    bytes_before: int
+    bytes_after: int  # with the row map
+    kept_rows: int
+    max_error: float  # of any element
+    relative_error: float  # the L2 norm of the errors over that of the rows
+
+
+class QuantizedTable(nn.Module):
+    """Holds uint8 rows as the buffer `weight` and, if the table is pruned, the map from id to row as `row_map`.
+
+    A new table is all zeros. `spec` describes it, and changes when its pruning does.
+    """
+
+    weight: Tensor
+    row_map: Tensor | None
+    loss: Loss | None = None  # known to the table that `quantize` made
+
+    def __init__(self, spec: TableSpec, device: torch.device | str | None = None, remapping: Tensor | None = None):
+        super().__init__()
+        check_choice(f"Table {spec.name!r}: dtype", spec.format, FORMATS)
+        self.spec = spec
+        self.readers: weakref.WeakSet[Any] = weakref.WeakSet()  # each has a `_tables_changed` method
+        self.register_buffer("weight", torch.empty(0, device=device))
+        self.register_buffer("row_map", None)
+        row_map, rows = (None, spec.rows) if remapping is None else self._map_of(remapping)
+        self.adopt(self._allocate(rows).zero_(), row_map)
+
+    def adopt(self, weight: Tensor, row_map: Tensor | None) -> None:
+        """Takes these tensors as they are. Tied tables adopt the same ones."""
+        self.weight, self.row_map = weight, row_map
+        self.spec = self.spec._replace(pruning=pruning.kind_of(row_map))
+        for reader in self.readers:
+            reader._tables_changed()
+
+    def remap(self, remapping: Tensor | None) -> None:
+        """Keeps the stored rows, and has id i read row `remapping[i]`, or nothing for -1. None is the identity."""
+        if remapping is None:
+            self.spec = self.spec._replace(rows=len(self.weight))
+            return self.adopt(self.weight, None)
+        row_map, _ = self._map_of(remapping, len(self.weight))
+        self.spec = self.spec._replace(rows=len(remapping))
+        return self.adopt(self.weight, row_map)
+
+    def decode(self) -> Tensor:
+        """A float32 `[rows, dim]` copy, with zeros for pruned rows."""
+        values = self.weight.new_zeros(self.spec.rows, self.spec.dim, dtype=torch.float32)
+        for part in self.chunks(self.spec.rows):
+            ids = torch.arange(part.start, part.stop, device=values.device)
+            rows = self._stored_rows(ids)
+            kept = rows < len(self.weight)
+            values[ids[kept]] = formats.decode(self.spec, self.weight[rows[kept]])
+        return values
+
+    @torch.no_grad()
+    def update_rows(self, ids: Tensor, values: Tensor) -> None:
+        """Overwrites the rows of `ids` with float `values`. An id that is repeated takes its last value."""
+        name, (rows, dim) = f"table {self.spec.name!r}", self.spec[1:3]
+        if not isinstance(ids, Tensor) or ids.dtype not in INDEX_DTYPES:
+            raise ArgumentTypeError(f"The ids for {name} must be an int32 or int64 tensor, not {_describe(ids)}.")
+        if not isinstance(values, Tensor) or not values.is_floating_point():
+            raise ArgumentTypeError(f"The values for {name} must be a float tensor, not {_describe(values)}.")
+        if ids.dim() != 1 or values.shape != (len(ids), dim):
+            raise ShapeError(
+                f"The ids and values for {name} have shapes {tuple(ids.shape)} and {tuple(values.shape)}, "
+                f"but must have (n,) and (n, {dim})."
+            )
+        ids, values = ids.to(self.weight.device, torch.int64), values.to(self.weight.device, torch.float32)
+        _refuse_ids(ids, (ids < 0) | (ids >= rows), f"{name} has {rows} rows, so its ids go from 0 to {rows - 1}")
+        stored, order = self._stored_rows(ids).sort(stable=True)
+        pruned = torch.zeros_like(ids, dtype=torch.bool).index_put_((order,), stored >= len(self.weight))
+        _refuse_ids(ids, pruned, f"that row of {name} was pruned. Leave it out, or quantise again and keep it")
+        formats.check_range(self.spec, values, ids)
+        last = stored.diff(append=stored.new_full((1,), -1)) != 0
+        self.weight[stored[last]] = formats.encode(self.spec, values[order[last]])
+
+    def load_rows(self, rows: Tensor, layout: str = "fbgemm") -> None:
+        """Overwrites all stored rows with another library's bytes.
+
+        Args:
+            layout: "fbgemm" for the rows of FBGEMM's inference module, with any padding, or "torch" for those of
+                `torch.ops.quantized.embedding_bag_{byte,4bit,2bit}_prepack`.
+        """
+        spec, coded = self.spec, self.spec.format.startswith("int")
+        name = f"{spec.format} table {spec.name!r}"
+        check_choice(f"The layout for {name}", layout, ("fbgemm", "torch") if coded else ("fbgemm",))
+        if not isinstance(rows, Tensor) or rows.dtype != torch.uint8:
+            raise ArgumentTypeError(f"The rows for {name} must be a uint8 tensor, not {_describe(rows)}.")
+        size = formats.prepacked_bytes(spec) if layout == "torch" else spec.row_bytes
+        lengths = {size} if layout == "torch" else {size + -size % (1 << bits) for bits in range(8)}
+        if rows.dim() != 2 or len(rows) != len(self.weight) or rows.shape[1] not in lengths:
+            raise ShapeError(
+                f"The rows for {name} have shape {tuple(rows.shape)}, but layout {layout!r} needs "
+                f"{(len(self.weight), size)}."
+            )
+
+        def converted(part: slice) -> Tensor:
+            return formats.from_prepacked(spec, rows[part]) if layout == "torch" else rows[part, :size]
+
+        for part in self.chunks(len(rows)):
+            values = (formats.header if coded else lambda x: formats.decode(spec, x))(converted(part))
+            if not (sound := values.isfinite().all(1)).all():
+                raise QuantizationError(
+                    f"Row {part.start + int((~sound).nonzero()[0])} for {name} holds NaN, or a number beyond its "
+                    "format's range. Check the layout, or repair the row. The table was not changed."
+                )
+        for part in self.chunks(len(rows)):
+            self.weight[part] = converted(part)
+
+    def chunks(self, rows: int) -> Iterator[slice]:
+        step = _CHUNK // self.spec.dim
+        return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
+
+    def extra_repr(self) -> str:
+        pruned = f", {len(self.weight)} rows stored" if self.spec.pruning else ""
+        return f"{self.spec.rows}, {self.spec.dim}, {self.spec.format}{pruned}"
+
+    def _stored_rows(self, ids: Tensor) -> Tensor:
+        return ids if self.row_map is None else pruning.find(self.row_map, ids.to(self.row_map.device)).to(ids.device)
+
+    @torch.inference_mode(False)
+    def _allocate(self, rows: int) -> Tensor:
+        return empty_table((rows, self.spec.row_bytes), torch.uint8, self.weight.device)
+
+    def _map_of(self, remapping: Tensor, limit: int | None = None) -> tuple[Tensor, int]:
+        """The row map, and how many stored rows it needs. There is always one, so that the table has an address."""
+        name = f"The remapping of table {self.spec.name!r}"
+        if not isinstance(remapping, Tensor) or remapping.dtype not in INDEX_DTYPES:
+            raise ArgumentTypeError(f"{name} must be an int32 or int64 tensor, not {_describe(remapping)}.")
+        if remapping.dim() != 1 or not len(remapping) or (limit is None and len(remapping) != self.spec.rows):
+            raise ShapeError(f"{name} has shape {tuple(remapping.shape)}, but needs one entry for each id.")
+        low, high = map(int, remapping.aminmax())
+        if low < -1 or high >= (limit := limit or self.spec.rows):
+            raise IdError(f"{name} holds {low if low < -1 else high}, but must hold -1 or a row below {limit}.")
+        ids = (remapping >= 0).nonzero()[:, 0]
+        return pruning.build(len(remapping), ids, remapping[ids].long()).to(self.weight.device), max(high, 0) + 1
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        faults.synchronise([self.weight])
+        destination.update({prefix + key: value for key, value in checkpoint.header(self.spec).items()})
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self, state: Mapping[str, Any], prefix: str, metadata: Any, _: bool, missing: Any, unexpected: Any, *rest: Any
+    ) -> None:
+        keys = {key for key in state if key.startswith(prefix)}
+        if not keys:
+            return missing.append(prefix + "weight")
+        checkpoint.check_table(self.spec, state, prefix)
+        unexpected += sorted(keys - {prefix + key for key in (*checkpoint.header(self.spec), "weight", "row_map")})
+        weight, row_map = state[prefix + "weight"], state.get(prefix + "row_map")
+        if not metadata.get("assign_to_params_buffers"):
+            weight = (self.weight if self.weight.shape == weight.shape else self._allocate(len(weight))).copy_(weight)
+            row_map = None if row_map is None else row_map.to(weight.device, copy=True)
+        self.loss = None
+        return self.adopt(weight, row_map)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in super().__getstate__().items() if key != "readers"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({**state, "readers": weakref.WeakSet()})
+
+
+def _describe(value: object) -> object:
+    return value.dtype if isinstance(value, Tensor) else type(value).__name__
+
+
+def _refuse_ids(ids: Tensor, bad: Tensor, reason: str) -> None:
+    if bad.any():
+        position = int(bad.nonzero()[0])
+        raise IdError(f"ids[{position}] is {int(ids[position])}, but {reason}. No row was changed.")
