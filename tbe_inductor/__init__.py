@@ -4,6 +4,18 @@ from . import errors, lowerings, optim  # noqa: F401 (importing lowerings regist
 from .errors import Error
 from .modules import EmbeddingBags, Embeddings, check
 from .optim.ownership import dense_parameters
+from .patterns import explain, fuse
 from .spec import Table
 
-__all__ = ["EmbeddingBags", "Embeddings", "Error", "Table", "check", "dense_parameters", "errors", "optim"]
+__all__ = [
+    "EmbeddingBags",
+    "Embeddings",
+    "Error",
+    "Table",
+    "check",
+    "dense_parameters",
+    "errors",
+    "explain",
+    "fuse",
+    "optim",
+]

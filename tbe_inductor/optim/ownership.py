@@ -10,15 +10,18 @@ from .. import _compat
 from ..errors import ArgumentTypeError, ConfigError
 from ..memory import empty_table
 from ..modules import EmbeddingTable
+from ..modules.stock import Stock, StockTable, unsupported
 
 if TYPE_CHECKING:
     from .fused import FusedOptimizer
+
+AnyTable = EmbeddingTable | StockTable
 
 
 class Seat:
     """One Parameter's place in an optimizer. Tables with tied weights share a seat."""
 
-    def __init__(self, optimizer: "FusedOptimizer", group: int, tables: list[EmbeddingTable]) -> None:
+    def __init__(self, optimizer: "FusedOptimizer", group: int, tables: list[AnyTable]) -> None:
         self.optimizer, self.group, self.tables = optimizer, group, tables
         self.name, self.weight = tables[0].name, tables[0].weight
         self.number = 0  # among the optimizer's seats
@@ -57,24 +60,34 @@ def as_list(modules: Any) -> list[Any]:
     )
 
 
-def find_tables(modules: Any) -> list[EmbeddingTable]:
-    found = []
-    for module in as_list(modules):
+def find_tables(modules: Any) -> list[AnyTable]:
+    """A stock table is named by its path, which starts with the module's position if several modules are given."""
+    found: list[AnyTable] = []
+    for position, module in enumerate(modules := as_list(modules)):
         if not isinstance(module, nn.Module):
             raise ArgumentTypeError(
                 f"A tbe.optim optimizer takes modules, not {type(module).__name__}. Pass the model itself, or "
                 "`bags.tables[name]` for one table, rather than `.parameters()`."
             )
-        found += [child for child in module.modules() if isinstance(child, EmbeddingTable)]
+        for path, child in module.named_modules(prefix=str(position) if len(modules) > 1 else ""):
+            if isinstance(child, EmbeddingTable):
+                found.append(child)
+            elif isinstance(child, Stock):
+                found.append(StockTable(child, path or str(position)))
     return list(dict.fromkeys(found))
 
 
-def by_weight(tables: Iterable[EmbeddingTable]) -> list[list[EmbeddingTable]]:
-    tied: dict[int, list[EmbeddingTable]] = {}
+def by_weight(tables: Iterable[AnyTable]) -> list[list[AnyTable]]:
+    tied: dict[int, list[AnyTable]] = {}
     for table in tables:
         if not isinstance(table.weight, nn.Parameter):
             raise ConfigError(
                 f"Table {table.name!r} has a computed weight, which cannot be updated in place. Exclude it."
+            )
+        if isinstance(table, StockTable) and (reason := unsupported(table.module)):
+            raise ConfigError(
+                f"Table {table.name!r} has {reason}, which a fused optimizer does not support. "
+                "Pass its module in exclude=, and train it with torch.optim."
             )
         tied.setdefault(id(table.weight), []).append(table)
     return list(tied.values())

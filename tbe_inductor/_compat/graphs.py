@@ -1,0 +1,76 @@
+"""The private APIs for reading and rewriting the graphs of Dynamo and of `torch.export`."""
+
+import contextlib
+import copy
+import importlib.metadata
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.export import ExportedProgram
+from torch.utils._sympy.functions import FloorDiv as FloorDiv
+
+
+def register_backend(name: str, backend: Callable[..., Any]) -> None:
+    """For a source tree that is not installed. Dynamo registers an entry point itself, and refuses a second time."""
+    if not importlib.metadata.entry_points(group="torch_dynamo_backends", name=name):
+        torch._dynamo.register_backend(backend, name=name)
+
+
+def inductor(mode: str | None, options: dict[str, Any] | None) -> Callable[[fx.GraphModule, Sequence[Any]], Any]:
+    return torch._TorchCompileInductorWrapper(mode, options, None)
+
+
+def reset_inductor() -> None:
+    """Frees recorded CUDA graphs, as `torch.compiler.reset()` has Inductor's own back end do."""
+    if torch.cuda.is_initialized():
+        torch._TorchCompileInductorWrapper("reduce-overhead", None, None).reset()
+
+
+@contextlib.contextmanager
+def scratch_compilation() -> Iterator[None]:
+    """Compilations that neither count towards a function's recompile limit nor make its sizes dynamic later."""
+    torch.compiler.reset()
+    try:
+        yield
+    finally:
+        torch.compiler.reset()
+
+
+def uncompiled(model: Any) -> Any:
+    return model._orig_mod if isinstance(model, torch._dynamo.OptimizedModule) else model
+
+
+def schemas(target: Any) -> list[torch.FunctionSchema]:
+    """Those of a `torch.ops` operator; none for any other callable."""
+    if isinstance(target, torch._ops.OpOverloadPacket):
+        return [getattr(target, overload)._schema for overload in target.overloads()]
+    return [target._schema] if isinstance(target, torch._ops.OpOverload) else []
+
+
+def is_plain(example: Any) -> bool:
+    """Whether an example value stands for an ordinary dense tensor, and not a subclass or a `torch.func` wrapper."""
+    return type(example) is FakeTensor and example.layout == torch.strided and not example.is_nested
+
+
+def storage_of(example: Tensor) -> int | None:
+    """The same number for tensors that share memory. None, which is all one memory, where that is not known."""
+    return example.untyped_storage()._cdata if is_plain(example) else None
+
+
+def source_path(placeholder: fx.Node) -> str:
+    """`bags.0.weight` for the input that Dynamo found at `L['self']._modules['bags']._modules['0']...['weight']`."""
+    source = getattr(placeholder.meta.get("grapharg"), "source", None)
+    words = re.findall(r"\['([^']*)'\]|\[(\d+)\]|\.(\w+)", source.name if source else "")
+    hidden = ("self", "__self__", "_modules", "_parameters", "_buffers", "_orig_mod")
+    return ".".join(word for word in map("".join, words) if word not in hidden) or placeholder.name
+
+
+def with_own_graph(program: ExportedProgram) -> ExportedProgram:
+    """A copy whose graph can be rewritten. It shares the original's tensors."""
+    program = copy.copy(program)
+    program._graph_module = copy.deepcopy(program.graph_module)
+    return program

@@ -1,0 +1,165 @@
+"""`nn.Embedding` and `nn.EmbeddingBag` under a fused optimizer.
+
+Such a module keeps its Parameter and its state dict, and gets a subclass whose training forward calls our op. Dynamo
+guards on the class, so a graph is never run for a module that has changed hands since it was compiled.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from .. import _compat
+from ..errors import ConfigError
+from ..ops.stock import look_up
+from ..runtime import faults
+from ..runtime.backward import Optimizer, Seats, named_by, new_handle, shares_of
+from ..spec import FLOAT_DTYPES, MAX_DIM, FeatureSpec, Spec, TableSpec
+
+Stock = nn.Embedding | nn.EmbeddingBag
+_OPTIONS = ("weight", "mode", "padding_idx", "max_norm", "scale_grad_by_freq")
+
+
+def unsupported(module: Stock) -> str | None:
+    """What keeps our kernels from serving this module, if anything does."""
+    reasons = {
+        'mode="max"': getattr(module, "mode", None) == "max",
+        "max_norm": module.max_norm is not None,
+        "scale_grad_by_freq": module.scale_grad_by_freq,
+        f"{module.weight.dtype} rows": module.weight.dtype not in FLOAT_DTYPES,
+        f"shape {tuple(module.weight.shape)}": not module.weight.numel() or module.weight.shape[-1] > MAX_DIM,
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def table_spec(module: Stock, name: str) -> TableSpec:
+    rows, dim = module.weight.shape
+    padding_idx = None if module.padding_idx is None else module.padding_idx % rows
+    return TableSpec(name, rows, dim, getattr(module, "mode", "sum"), padding_idx)
+
+
+@dataclasses.dataclass
+class StockTable:
+    """A stock module, as an optimizer sees it: with the interface of `EmbeddingTable`."""
+
+    module: Stock
+    name: str = dataclasses.field(compare=False)
+
+    def __hash__(self) -> int:
+        return id(self.module)
+
+    @property
+    def weight(self) -> Tensor:
+        return self.module.weight
+
+    @property
+    def _parameters(self) -> dict[str, Any]:
+        return _compat.own_parameters(self.module)
+
+    @property
+    def owner(self) -> Any:
+        return self.module._tbe.owner if isinstance(self.module, _Trained) else None
+
+    @property
+    def rule_key(self) -> str:
+        return self.module._tbe.rule_key if isinstance(self.module, _Trained) else ""
+
+    def attach(self, owner: Any, rule_key: str) -> None:
+        if not isinstance(self.module, _Trained):
+            vars(self.module)["_tbe"] = _Binding()
+            stock: type = type(self.module)
+            self.module.__class__ = _trained_class(stock)
+        binding = vars(self.module)["_tbe"]
+        binding.name, binding.owner, binding.rule_key = self.name, owner, rule_key
+        binding.describe(self.module)
+
+
+class _Binding:
+    """What a module's forward and backward need to know of its optimizer."""
+
+    name: str
+    owner: Any
+    rule_key: str
+    changes: ClassVar[int] = 0  # of any binding, so far
+
+    def __init__(self) -> None:
+        self.handle = new_handle(self)
+        self._cached: tuple[int, dict[tuple[str, tuple[int, ...]], Mapping[Optimizer, Seats]]] = -1, {}
+
+    def describe(self, module: Stock) -> None:
+        self.weight = _compat.own_parameters(module).get("weight")
+        self.refusal = unsupported(module)
+        if not self.refusal:
+            tables, pooled = (table_spec(module, self.name),), isinstance(module, nn.EmbeddingBag)
+            self.spec = Spec(tables, (FeatureSpec(self.name, 0),), pooled, module.weight.dtype, "error", False).text
+        _Binding.changes += 1
+
+    def _shares(self, kinds: str, members: tuple[int, ...]) -> Mapping[Optimizer, Seats]:
+        if self._cached[0] != _Binding.changes:
+            self._cached = _Binding.changes, {}
+        cached = self._cached[1]
+        if (kinds, members) not in cached:
+            bindings = map(named_by, members) if members else [self]
+            cached[kinds, members] = shares_of([binding and binding.owner for binding in bindings], kinds)
+        return cached[kinds, members]
+
+
+class _Trained(nn.Module):
+    _tbe: _Binding
+    _stock_class: ClassVar[type]
+    weight: Tensor
+
+    def _is_training(self) -> bool:
+        """A weight that `functional_call` swapped in is not the optimizer's, and gets an ordinary gradient."""
+        weight, binding = self.weight, self._tbe
+        if not torch.is_grad_enabled() or weight is not binding.weight or _compat.is_exporting():
+            return False
+        if binding.refusal:
+            raise ConfigError(f"Table {binding.name!r} now has {binding.refusal}, which its optimizer cannot train.")
+        _compat.guard_parameter(weight)
+        return weight.requires_grad
+
+    def _look_up(self, *arguments: Any) -> Tensor:
+        return look_up(*arguments, self._tbe.spec, self.weight, self._tbe.handle, self._tbe.rule_key)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in _OPTIONS:
+            self._tbe.describe(self)  # type: ignore[arg-type]
+
+    def _apply(self, *args: Any, **kwargs: Any) -> "_Trained":
+        super()._apply(*args, **kwargs)
+        self._tbe.describe(self)  # type: ignore[arg-type]
+        return self
+
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        faults.synchronise([self.weight])
+        super()._save_to_state_dict(*args, **kwargs)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """A copy or a pickle is the stock module again. An optimizer that is copied along takes it over anew."""
+        state = {key: value for key, value in self.__getstate__().items() if key != "_tbe"}
+        return object.__new__, (self._stock_class,), state
+
+
+class _TrainedEmbedding(_Trained, nn.Embedding):
+    def forward(self, input: Tensor) -> Tensor:
+        return self._look_up(input, None, None, False) if self._is_training() else super().forward(input)
+
+
+class _TrainedEmbeddingBag(_Trained, nn.EmbeddingBag):
+    def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
+        if self._is_training():
+            return self._look_up(input, offsets, per_sample_weights, self.include_last_offset)
+        return super().forward(input, offsets, per_sample_weights)
+
+
+@functools.cache
+def _trained_class(stock: type) -> Any:
+    """Ours goes beneath a user's subclass, whose own forward then reaches it through `super()`."""
+    trained = _TrainedEmbeddingBag if issubclass(stock, nn.EmbeddingBag) else _TrainedEmbedding
+    bases = (trained,) if stock in (nn.Embedding, nn.EmbeddingBag) else (stock, trained)
+    return type(stock)(stock.__name__, bases, {"__module__": __name__, "_stock_class": stock})

@@ -1,0 +1,155 @@
+"""From the arguments of `nn.Embedding` and `nn.EmbeddingBag` to those of `lookup`."""
+
+import itertools
+import typing
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _compat
+from ..errors import ArgumentTypeError, ShapeError
+from ..meta import Batch
+from ..meta.checks import known
+from ..runtime.ragged import on_device
+from ..spec import INDEX_DTYPES, Spec, dtype_name
+from . import autograd, library
+
+
+def pack_features(ids: Sequence[Tensor], offsets: Sequence[Tensor | None], bags: Sequence[int]) -> list[Tensor]:
+    """`[indices, offsets]` of features that each have their own: with a last offset, without, or None for equal bags.
+
+    Features of one form are handled together, so the number of torch calls does not grow with the number of features.
+    """
+    counts = list(map(Tensor.numel, ids))
+    sizes = [None if own is None else own.numel() for own in offsets]
+    starts, device = [0, *itertools.accumulate(counts)], ids[0].device
+    ends = []  # of the bags, as [features, B]
+    for first, end in _runs(list(zip(bags, sizes, strict=True))):
+        B, size = bags[first], sizes[first]
+        bounds = _column(starts[first : end + 1], device)
+        start, count = bounds[:-1], bounds.diff(dim=0)
+        if size is None:
+            ends.append(
+                torch.addcmul(
+                    start, count // typing.cast(int, torch.sym_max(B, 1)), torch.arange(1, B + 1, device=device)
+                )
+            )
+            continue
+        own = torch.cat(offsets[first:end]).view(end - first, size)  # type: ignore[arg-type]
+        # A wrong end would hand ids to the neighbouring feature. Spoilt offsets make the lookup raise instead.
+        unsound = torch.cat([own[:, :1], own[:, B:] - count], dim=1).any(1, keepdim=True)
+        ends.append(torch.where(unsound, -1, torch.cat([own[:, 1:B], count], dim=1)[:, :B] + start))
+    return [torch.cat(list(ids)), torch.cat([ends[0].new_zeros(1), *(part.reshape(-1) for part in ends)])]
+
+
+def _column(sizes: list[int], device: torch.device) -> Tensor:
+    if torch.compiler.is_compiling():  # they may be symbolic
+        return torch.cat([torch.full((1, 1), size, dtype=torch.int64, device=device) for size in sizes])
+    return on_device(sizes, torch.int64, device)[:, None]
+
+
+def _runs(forms: list[tuple[Any, ...]]) -> list[tuple[int, int]]:
+    symbolic = torch.compiler.is_compiling()
+    keys = list(map(str, forms)) if symbolic else forms  # comparing symbolic sizes would guard on them
+    return list(itertools.pairwise([0, *itertools.accumulate(len(list(run)) for _, run in itertools.groupby(keys))]))
+
+
+def _fake_pack(ids: Sequence[Tensor], offsets: Sequence[Tensor | None], bags: Sequence[int]) -> list[Tensor]:
+    dtype = torch.int64 if any(own.dtype == torch.int64 for own in ids) else torch.int32
+    indices = ids[0].new_empty(torch.sym_sum([own.numel() for own in ids]), dtype=dtype)
+    return [indices, ids[0].new_empty(torch.sym_sum([*bags, 1]), dtype=torch.int64)]
+
+
+def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any] | None = None) -> Any:
+    """With no `fake`, the op is traced through."""
+    name = schema.partition("(")[0]
+    library.library.define(
+        schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe, torch.Tag.flexible_layout)
+    )
+    library.library.impl(name, kernel, "CompositeExplicitAutograd" if fake else "CompositeImplicitAutograd")
+    if fake:
+        torch.library.register_fake(f"tbe_inductor::{name}", fake, lib=library.library)
+        library.library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    return getattr(torch.ops.tbe_inductor, name).default
+
+
+# These two stay calls in Inductor's output: it would generate a loop for each feature, and take long to compile them.
+pack = _define("pack(Tensor[] ids, Tensor?[] offsets, SymInt[] bags) -> Tensor[]", pack_features, _fake_pack)
+join_handles = _define(
+    "join_handles(Tensor[] handles) -> Tensor", torch.stack, lambda handles: handles[0].new_empty(len(handles))
+)
+
+
+def _look_up(
+    input: Tensor,
+    offsets: Tensor | None,
+    per_sample_weights: Tensor | None,
+    include_last_offset: bool,
+    spec_text: str,
+    weight: Tensor,
+    handle: Tensor | None = None,
+    rule: str = "",
+    direct: bool = False,
+) -> Tensor:
+    spec = Spec.parse(spec_text)
+    _check(spec, input, offsets, per_sample_weights)
+    ids = input.reshape(-1)
+    if offsets is not None:
+        last = offsets.new_full((int(not include_last_offset),), ids.shape[0])
+        offsets = torch.cat([offsets, last])
+    else:
+        bags, length = input.shape if spec.pooled else (ids.shape[0], 1)
+        offsets = torch.arange(bags + 1, device=ids.device) * length
+    scales = None if per_sample_weights is None else per_sample_weights.reshape(-1).float()
+    batch = Batch(ids, offsets, scales, None)
+    if direct:
+        output = autograd.lookup(spec, batch, [weight], handle, rule, direct=True)
+    else:
+        output = library.lookup(*batch, spec_text, [weight], handle, rule)
+    return output if spec.pooled or input.dim() == 1 else output.view(*input.shape, spec.dims[0])
+
+
+def _check(spec: Spec, input: Tensor, offsets: Tensor | None, per_sample_weights: Tensor | None) -> None:
+    """Refuses what the stock module would."""
+    table = f"Table {spec.tables[0].name!r}"
+    if input.dtype not in INDEX_DTYPES or input.is_nested:
+        found = "a nested tensor" if input.is_nested else dtype_name(input.dtype)
+        raise ArgumentTypeError(f"{table} takes its ids as a plain int32 or int64 tensor, not {found}.")
+    if spec.pooled and (input.dim(), None if offsets is None else offsets.dim()) not in ((1, 1), (2, None)):
+        raise ShapeError(
+            f"{table} takes 2-D ids alone, or 1-D ids with 1-D offsets, but got ids of shape {tuple(input.shape)} and "
+            + ("no offsets." if offsets is None else f"offsets of shape {tuple(offsets.shape)}.")
+        )
+    if offsets is not None and offsets.dtype not in INDEX_DTYPES:
+        raise ArgumentTypeError(f"{table} takes int32 or int64 offsets, not {dtype_name(offsets.dtype)}.")
+    if per_sample_weights is None:
+        return
+    if spec.tables[0].pooling != "sum" or not per_sample_weights.is_floating_point():
+        raise ArgumentTypeError(f'{table} takes per_sample_weights only as floats, and only with mode="sum".')
+    if per_sample_weights.dim() != input.dim() or any(
+        known(a != b) for a, b in zip(per_sample_weights.shape, input.shape, strict=True)
+    ):
+        raise ShapeError(
+            f"{table} got per_sample_weights of shape {tuple(per_sample_weights.shape)} for ids of shape "
+            f"{tuple(input.shape)}. Give one per id."
+        )
+
+
+# One table's lookup, called as the stock module is. It is an op so that it is one node for the patterns to find.
+stock_lookup = _define(
+    "stock_lookup(Tensor input, Tensor? offsets, Tensor? per_sample_weights, bool include_last_offset, str spec, "
+    'Tensor weight, Tensor? handle=None, str rule="") -> Tensor',
+    _look_up,
+)
+
+
+def look_up(input: Tensor, offsets: Tensor | None, per_sample_weights: Tensor | None, *rest: Any) -> Tensor:
+    """`stock_lookup`, which an eager call that nothing observes reaches without the dispatcher."""
+    for name, tensor in (("input", input), ("offsets", offsets), ("per_sample_weights", per_sample_weights)):
+        if not isinstance(tensor, Tensor) and (tensor is not None or name == "input"):
+            raise ArgumentTypeError(f"{name} must be a tensor, not {type(tensor).__name__}.")
+    if torch.compiler.is_compiling() or not _compat.is_plain_call(input, offsets, per_sample_weights, rest[2]):
+        return torch.ops.tbe_inductor.stock_lookup.default(input, offsets, per_sample_weights, *rest)
+    return _look_up(input, offsets, per_sample_weights, *rest, direct=True)  # type: ignore[misc]

@@ -1,0 +1,102 @@
+"""The pass: finds the lookups of a graph, and batches them."""
+
+import logging
+from collections.abc import Callable
+
+from torch import fx
+
+from .._compat import graphs
+from ..spec import Spec
+from . import layout, nodes, schedule
+from .features import Feature, Skipped, recognise
+from .pooling import with_pooling
+from .report import Report
+from .rewrite import Rewriter
+from .sizes import Sizes
+
+log = logging.getLogger("tbe_inductor.patterns")
+
+
+def batch_lookups(module: fx.GraphModule, paths: dict[str, str] | None = None, report: Report | None = None) -> None:
+    """Rewrites a graph of Dynamo's or export's in place. `paths` has the path of an input, by its node's name."""
+    # A subgraph's input has the name of the outer graph's.
+    paths = {node.name: graphs.source_path(node) for node in module.graph.find_nodes(op="placeholder")} | (paths or {})
+    report = report or Report()
+    for child in module.modules():
+        if isinstance(child, fx.GraphModule) and _rewrite(
+            child.graph, lambda weight: _table_name(weight, paths), report
+        ):
+            child.recompile()
+    if report.fused or report.skipped:
+        log.info("%s", report)
+
+
+def _table_name(weight: fx.Node, paths: dict[str, str]) -> str:
+    while weight.name not in paths and weight.all_input_nodes:  # rows that are computed go by their source
+        weight = weight.all_input_nodes[0]
+    return paths.get(weight.name, weight.name).removesuffix(".weight")
+
+
+def _rewrite(graph: fx.Graph, name_of: Callable[[fx.Node], str], report: Report) -> bool:
+    nodes.mark_resized(graph)
+    features = []
+    for node in graph.nodes:
+        found = recognise(node, name_of)
+        if isinstance(found, Skipped):
+            report.skip(name_of(found.weight), found.reason)
+        elif found:
+            features.append(found)
+        elif nodes.name(node) == "tbe_inductor::lookup":
+            tables = zip(node.args[5], Spec.parse(node.args[4]).tables, strict=True)
+            report.add([(name_of(weight), f"batched by its module, as {table.name!r}") for weight, table in tables])
+    if not features:
+        return False
+
+    effects, original = schedule.Effects(graph), set(graph.nodes)
+    input_sizes = Sizes(graph).including(graph.find_nodes(op="placeholder"))
+    features = _grow(features, effects, input_sizes)
+    for batch in schedule.batches(features, effects):
+        sizes = input_sizes.including(node for feature in batch for node in feature.inputs)
+        rewriter, end = Rewriter(graph, sizes), batch[-1].result.next
+        with graph.inserting_before(end):
+            for lookup in layout.lookups(batch, effects, sizes.has):
+                rewriter.add(lookup)
+                members = set(lookup.features)
+                report.add([(name_of(f.table.weight), _describe(f, lookup)) for f in batch if f in members])
+        rewriter.finish(end)
+
+    chains = {node for feature in features for node in feature.chain}
+    for node in reversed(graph.nodes):
+        if not node.users and (node not in original or node in chains or _is_view(node)):
+            graph.erase_node(node)
+    return True
+
+
+def _grow(features: list[Feature], effects: schedule.Effects, sizes: Sizes) -> list[Feature]:
+    """Extends each feature over its pooling, and notes whether a gradient can reach it."""
+
+    def is_sound(feature: Feature) -> bool:
+        known = sizes.including(feature.inputs)
+        return effects.is_whole(feature) and all(map(known.has, (*feature.shape, *nodes.example(feature.result).shape)))
+
+    claimed: set[fx.Node] = set()
+    grown = []
+    for feature in features:
+        feature = with_pooling(feature, claimed, is_sound)
+        feature.trains = feature.result in effects.gets_gradient or not nodes.example(feature.result).requires_grad
+        claimed.update(feature.chain)
+        grown.append(feature)
+    return grown
+
+
+def _is_view(node: fx.Node) -> bool:
+    return bool(node.args) and isinstance(node.args[0], fx.Node) and nodes.is_reshape(node, node.args[0])
+
+
+def _describe(feature: Feature, lookup: layout.Lookup) -> str:
+    spec = feature.table.spec
+    kind = "masked " if spec.masked else "weighted " if feature.factors else ""
+    words = [kind + spec.pooling if feature.is_pooled else "a row for each id"]
+    words += ["written into its cat"] * any(feature in run.features for run in lookup.runs)
+    words += ["fused update"] * bool(feature.table.rule and feature.trains)
+    return ", ".join(words)
