@@ -91,6 +91,7 @@ def _look_up(
     weight: Tensor,
     handle: Tensor | None = None,
     rule: str = "",
+    row_map: Tensor | None = None,
     direct: bool = False,
 ) -> Tensor:
     spec = Spec.parse(spec_text)
@@ -104,11 +105,11 @@ def _look_up(
         offsets = torch.arange(bags + 1, device=ids.device) * length
     scales = None if per_sample_weights is None else per_sample_weights.reshape(-1).float()
     batch = Batch(ids, offsets, scales, None)
-    if direct:
-        output = autograd.lookup(spec, batch, [weight], handle, rule, direct=True)
-    else:
-        output = library.lookup(*batch, spec_text, [weight], handle, rule)
-    return output if spec.pooled or input.dim() == 1 else output.view(*input.shape, spec.dims[0])
+    tables = [weight], handle, rule, None, None if row_map is None else [row_map]
+    output = (
+        autograd.lookup(spec, batch, *tables, direct=True) if direct else library.lookup(*batch, spec_text, *tables)
+    )
+    return output if spec.pooled or input.dim() == 1 else output.view(*input.shape, spec.widths[0])
 
 
 def _check(spec: Spec, input: Tensor, offsets: Tensor | None, per_sample_weights: Tensor | None) -> None:
@@ -140,7 +141,7 @@ def _check(spec: Spec, input: Tensor, offsets: Tensor | None, per_sample_weights
 # One table's lookup, called as the stock module is. It is an op so that it is one node for the patterns to find.
 stock_lookup = _define(
     "stock_lookup(Tensor input, Tensor? offsets, Tensor? per_sample_weights, bool include_last_offset, str spec, "
-    'Tensor weight, Tensor? handle=None, str rule="") -> Tensor',
+    'Tensor weight, Tensor? handle=None, str rule="", Tensor? row_map=None) -> Tensor',
     _look_up,
 )
 

@@ -17,6 +17,7 @@ class Table(NamedTuple):
     sparse: bool = False
     handle: fx.Node | None = None  # these two if a fused optimizer trains it
     rule: str = ""
+    row_map: fx.Node | None = None
 
 
 class Factor(NamedTuple):
@@ -120,7 +121,7 @@ def recognise(node: fx.Node, name_of: Callable[[fx.Node], str]) -> Feature | Ski
     """None if the node is no lookup."""
     op = nodes.name(node)
     if op == "tbe_inductor::stock_lookup":
-        return nodes.bind(node, lambda *args: _ours(node, *args))
+        return _ours(node, *node.args)
     if op not in ("embedding", "embedding_bag", "_embedding_bag", "_embedding_bag_forward_only"):
         return None
     if node.target is torch.nn.functional.embedding or node.target is torch.nn.functional.embedding_bag:
@@ -141,23 +142,13 @@ def recognise(node: fx.Node, name_of: Callable[[fx.Node], str]) -> Feature | Ski
     return _feature(Table(call.weight, spec, bool(call.sparse)), call, chain)
 
 
-def _ours(
-    node: fx.Node,
-    ids: Any,
-    offsets: Any,
-    scales: Any,
-    last: bool,
-    text: str,
-    weight: Any,
-    handle: Any = None,
-    rule: str = "",
-) -> Feature | Skipped:
-    spec = Spec.parse(text)
+def _ours(node: fx.Node, ids: Any, offsets: Any, scales: Any, last: bool, text: str, *table: Any) -> Feature | Skipped:
+    spec, weight = Spec.parse(text), table[0]
     mode = spec.tables[0].pooling if spec.pooled else None
     call = _Call(ids, weight, offsets, mode=mode, per_sample_weights=scales, include_last_offset=last)
     if reason := _unsupported_arguments(call, [node]):
         return Skipped(weight, reason)
-    return _feature(Table(weight, spec.tables[0], False, handle, rule), call, [node])
+    return _feature(Table(weight, spec.tables[0], False, *table[1:]), call, [node])
 
 
 def _feature(table: Table, call: _Call, chain: list[fx.Node]) -> Feature:

@@ -72,16 +72,17 @@ class Rewriter:
         packed = self.call(stock.pack, ids, [feature.offsets for feature in features], bags)
         batch: list[Any] = [self.call(operator.getitem, packed, position) for position in range(2)]
         batch += [self._weights(features), None if by_bag else bags]
-        return self.call(library.lookup, *batch, spec.text, [table.weight for table in tables], *self._owners(tables))
+        weights, row_maps = [table.weight for table in tables], [table.row_map for table in tables if table.row_map]
+        return self.call(library.lookup, *batch, spec.text, weights, *self._owners(tables), row_maps or None)
 
     def _detached(self, table: Table) -> Table:
         """In a batch it would get a gradient of zeros, where PyTorch gives it none."""
-        return Table(self.call(aten.detach.default, table.weight), table.spec)
+        return Table(self.call(aten.detach.default, table.weight), table.spec, row_map=table.row_map)
 
     def _owners(self, tables: list[Table]) -> tuple[Any, ...]:
         handle = next((table.handle for table in tables if table.handle), None)
         if handle is None:
-            return ()
+            return None, "", None
         members = self.call(stock.join_handles, [table.handle or handle for table in tables]) if tables[1:] else None
         return handle, ",".join(table.rule for table in tables), members
 
