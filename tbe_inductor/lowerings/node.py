@@ -7,11 +7,11 @@ from typing import Any
 import sympy
 
 from .._compat import V, ir, pexpr, pytree
-from ..errors import SetupError
 from ..meta import Batch
 from ..runtime.loader import require_cpp_toolchain
 from ..spec import Spec
 from ..templates import Variant, cpp_types, render
+from . import package
 
 
 class GeneratedKernel(ir.ExternKernel):
@@ -21,10 +21,10 @@ class GeneratedKernel(ir.ExternKernel):
         self, variant: Variant, launcher: Callable[..., Any], arguments: Sequence[Any], written: Sequence[Any]
     ) -> None:
         if V.graph.cpp_wrapper:
-            raise SetupError("The lookup runs under Inductor's Python wrapper only. Turn off cpp_wrapper.")
+            arguments = package.admit(variant, arguments)
         if variant.inputs.backend == "cpp":
             require_cpp_toolchain()
-        self.variant, self.launcher = variant, launcher
+        self.variant, self.launcher, self.call = variant, launcher, V.graph.current_node
         self.arguments = pytree.tree_map_only(ir.IRNode, self._buffer, list(arguments))
         leaves = pytree.tree_leaves(self.arguments)
         tensors = [leaf for leaf in leaves if isinstance(leaf, ir.IRNode)]
@@ -45,6 +45,9 @@ class GeneratedKernel(ir.ExternKernel):
         return False
 
     def codegen(self, wrapper: Any) -> None:
+        if V.graph.cpp_wrapper:
+            package.write_lookup(wrapper, self.call, self.variant, self.arguments)
+            return
         wrapper.add_import_once("from tbe_inductor import runtime as tbe_runtime")
         source, backend = render(self.variant), self.variant.inputs.backend
         if backend == "cpp":

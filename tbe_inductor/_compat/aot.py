@@ -1,0 +1,91 @@
+"""The private torch APIs behind AOT packages, and behind running a model only to see its kernels."""
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._inductor.codegen.cpp_utils import cexpr
+from torch._inductor.codegen.wrapper import AllocateLine
+from torch._inductor.virtualized import V
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_CATCH = "} catch (const std::exception& e) {"
+_RETHROW = "} catch (const std::invalid_argument& e) { throw std::runtime_error(e.what()); \\"
+
+
+def cpp_sizes(sizes: Sequence[Any]) -> str:
+    return "{" + ", ".join(cexpr(V.graph.sizevars.simplify(size)) for size in sizes) + "}"
+
+
+def is_main_graph() -> bool:
+    """Whether the graph being compiled is the package's own, and not a branch, a loop's body or folded constants."""
+    return not V.graph.is_const_graph and not hasattr(V.graph, "parent")
+
+
+def replaceable(source: Any, lowered: Any) -> Any:
+    """`lowered`, as a constant that can be swapped. Inductor turns a 1-D one of up to 8 elements into code."""
+    if source.op != "get_attr":
+        return lowered
+    return V.graph.add_tensor_constant(operator.attrgetter(source.target)(V.graph.module), source.target)
+
+
+def write_first(wrapper: Any, line: str) -> None:
+    """Puts `line` before all that the package does with its inputs."""
+    if line not in wrapper.lines:
+        wrapper.lines.insert(0, line)
+
+
+def write_before_allocation(wrapper: Any, buffer: str, line: str) -> None:
+    allocations = [isinstance(old, AllocateLine) and old.node.get_name() == buffer for old in wrapper.lines]
+    wrapper.lines.insert(allocations.index(True), line)
+
+
+def let_messages_out(wrapper: Any) -> None:
+    """Makes a `std::invalid_argument` reach the package's caller with its text.
+
+    Torch 2.11 prints an exception, returns a code through its C interface, and raises only "API call failed". The
+    exception that replaces ours is a plain one, since the caller may have unloaded the package when it catches it.
+    """
+    lines = wrapper.header._lines
+    texts = [line if isinstance(line, str) else "" for line in lines]
+    if _RETHROW not in texts and not any("AOTInductorGetLastError" in text for text in texts):
+        for position in [position for position, text in enumerate(texts) if _CATCH in text][:1]:
+            lines.insert(position, _RETHROW)
+
+
+class Interceptor(TorchDispatchMode):
+    """A dispatch mode under which Dynamo still traces, and which sees the ops of its graphs when they run."""
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+def written_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that `op` declares as mutated."""
+    schema = op._schema.arguments
+    given = {**dict(zip((argument.name for argument in schema), args, strict=False)), **kwargs}
+    return [given.get(argument.name) for argument in schema if argument.is_write]
+
+
+def keeping_versions(tensors: Sequence[torch.Tensor]) -> contextlib.AbstractContextManager[None]:
+    return torch.autograd._unsafe_preserve_version_counter(tuple(t for t in tensors if not t.is_inference()))
+
+
+def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
+    return model._orig_mod if isinstance(model, torch._dynamo.OptimizedModule) else model
+
+
+@contextlib.contextmanager
+def traced(model: Callable[..., Any], backend: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
+    """`model` under Dynamo. Past its limit of recompilations Dynamo would run a frame as it is, unseen by `backend`."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return model(*args, **kwargs)
+
+    # Dynamo keeps graphs, and what it has learnt of sizes, by code object.
+    call.__code__ = call.__code__.replace()
+    with torch._dynamo.config.patch(recompile_limit=1 << 20, accumulated_recompile_limit=1 << 20):
+        yield torch.compile(call, backend=backend, dynamic=False)
