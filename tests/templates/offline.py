@@ -1,30 +1,36 @@
-"""Compiles the Triton kernels for a GPU that is not there: `python -m tests.templates.offline cuda 90`.
+"""Compiles the Triton kernels for a GPU that is not there: `python -m tests.templates.offline sm_90`.
 
-Real calls run on CPU tensors, with Triton's launcher told to stop after compiling, so the kernels are specialised
-just as they would be on that GPU. Prints a line of JSON for each kernel. It needs a process without TRITON_INTERPRET.
+Prints what each case's kernels use, as JSON. It needs a process without TRITON_INTERPRET.
 """
 
 import json
-import re
-import subprocess
 import sys
-import tempfile
-from types import SimpleNamespace
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
 
 import tbe_inductor as tbe
 from examples.custom_optimizers import CounterAdagrad
-from tbe_inductor.runtime import loader
+from tbe_inductor.review.offline import compile_for
 
 from ..rig import Rig
 
 
+def step(rig, **options):
+    output = rig.run(rig.draw(**options))
+    output.backward(torch.ones_like(output))
+
+
 def plain():
-    rig = Rig(tables=[tbe.Table(9, 128)]).attach()
-    rig.run(rig.draw()).sum().backward()
+    step(Rig(tables=[tbe.Table(9, 128)]).attach())
+
+
+def narrow():
+    tables = [tbe.Table(9, 16, dtype=torch.float16, pooling="mean")]
+    step(Rig(tables=tables).attach("Adam"), weighted=True, dtypes=(torch.int32, torch.int32))
+
+
+def odd():
+    step(Rig(tables=[tbe.Table(9, 1)], pooled=False, bounds_check="ignore").attach("SGD"))
 
 
 def everything():
@@ -34,46 +40,33 @@ def everything():
     ]
     rig = Rig(tables=tables, output_dtype=torch.bfloat16, bounds_check="warn")
     rig.attach("PartialRowwiseLAMB", only=["0"], max_norm=1.0, max_gradient=1.0).attach(CounterAdagrad, only=["1"])
-    rig.run(rig.draw(weighted=True, batch_sizes=[[1, 2], [3, 0]], dtypes=(torch.int32, torch.int32))).sum().backward()
+    step(rig, weighted=True, batch_sizes=[[1, 2], [3, 0]], dtypes=(torch.int32, torch.int32))
 
 
-def unpooled():
-    rig = Rig(tables=[tbe.Table(9, 1)], pooled=False, bounds_check="ignore").attach("SGD", in_backward=False)
-    rig.run(rig.draw()).sum().backward()
+def clipped():
+    rig = Rig(tables=[tbe.Table(9, 64)], pooled=False).attach("SGD", in_backward=False)
+    step(rig)
     rig.optimizer.clip_grad_norm_(1.0)
 
 
-def describe(kernel):
-    if "cubin" not in kernel.asm:
-        return {"bytes": len(kernel.asm["hsaco"])}
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(kernel.asm["cubin"])
-        file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    return {
-        "bytes": len(kernel.asm["cubin"]),
-        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
-        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
-        "wide_loads": len(re.findall(r"ld\.global\.v4\.b32", kernel.asm["ptx"])),
-        "float_atomics": len(re.findall(r"(?:atom|red)\.global\S*\.f(?:16|32|64)", kernel.asm["ptx"])),
-    }
+def serve(dtypes, **options):
+    rig = Rig(tables=[tbe.Table(9, 128, name=dtype) for dtype in dtypes])
+    call = rig.draw()
+    tbe.quantize(rig.module, dict(zip(dtypes, dtypes, strict=True)), **options)(call.indices, call.offsets)
 
 
-def main(backend, architecture):
-    target = GPUTarget(backend, int(architecture), 32) if backend == "cuda" else GPUTarget(backend, architecture, 64)
-    driver = SimpleNamespace(get_current_target=lambda: target, get_current_device=int, get_current_stream=int)
-    triton.runtime.driver.set_active(driver)
-    loader.backend_for = lambda device: "triton"
-    run = triton.JITFunction.run
+def fp8():
+    serve(["fp8"])
 
-    def compile_only(self, *args, warmup, **kwargs):
-        kernel = run(self, *args, warmup=True, **kwargs)
-        print(json.dumps({"case": case.__name__, "kernel": kernel.name, **describe(kernel)}))
 
-    triton.JITFunction.run = compile_only
-    for case in (plain, everything, unpooled):
-        case()
+def coded():
+    serve(["int8", "int4", "int2"], keep={"int4": torch.arange(9) > 2})
+
+
+def requantised():
+    serve(["fp16", "int4"], output_dtype=torch.uint8)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    cases = (plain, narrow, odd, everything, clipped, fp8, coded, requantised)
+    print(json.dumps({case.__name__: compile_for(sys.argv[1], case) for case in cases}))

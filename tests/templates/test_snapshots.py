@@ -1,65 +1,82 @@
-"""One whole kernel for each template and major variant. Accept changes with EXPECTTEST_ACCEPT=1."""
+"""Whole kernels, for each template and major variant. Accept changes with EXPECTTEST_ACCEPT=1."""
 
-import os
+import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import tbe_inductor as tbe
-from tbe_inductor.runtime import plan
-from tbe_inductor.templates import render
+from tbe_inductor import templates
+from tbe_inductor.lowerings import package
+from tbe_inductor.spec import Spec
+from tbe_inductor.templates.entry import render_entry
 
 from ..rig import Rig
 
-expecttest = pytest.importorskip("expecttest")
+SNAPSHOTS = Path(__file__).parent / "snapshots"
 
 
 def plain():
     rig = Rig(tables=[tbe.Table(9, 128), tbe.Table(5, 16)]).attach()
-    return rig, rig.draw()
+    return rig.module, rig.draw()
 
 
 def full():
     rig = Rig(tables=[tbe.Table(9, 50, pooling="mean", padding_idx=0, dtype=torch.float16)])
-    return rig.attach("Adam", max_gradient=1.0), rig.draw(weighted=True, batch_sizes=[[1, 2]])
+    return rig.attach("Adam", max_gradient=1.0).module, rig.draw(weighted=True, batch_sizes=[[1, 2]])
 
 
 def unpooled():
-    rig = Rig(tables=[tbe.Table(9, 64)], pooled=False, bounds_check="ignore").attach("SGD")
-    return rig, rig.draw()
+    rig = Rig(tables=[tbe.Table(9, 64)], pooled=False, bounds_check="ignore")
+    return rig.module.requires_grad_(False), rig.draw()
 
 
-@pytest.fixture(params=["cpp", "triton"])
-def kernels(request, monkeypatch):
-    """Gives the text of each kernel that a training step launches, by op, without compiling any."""
-    texts = {}
-    monkeypatch.setenv("TBE_BACKEND", request.param)
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
-    monkeypatch.setattr(plan, "load", lambda variant: texts.update({variant.op: render(variant)}) or (lambda *_: None))
-
-    def step(rig, call):
-        rig.run(call).sum().backward()
-        return texts
-
-    step.suffix = ".cpp.expect" if request.param == "cpp" else ".py.expect"
-    return step
+def quantised():
+    rig = Rig(tables=[tbe.Table(9, 64), tbe.Table(9, 16)])
+    dtypes, keep = {"0": "int4", "1": "fp8"}, {"0": torch.arange(9) > 2}
+    return tbe.quantize(rig.module, dtypes, keep=keep, output_dtype=torch.uint8), rig.draw()
 
 
-@pytest.mark.parametrize(
-    ("case", "op"),
-    [(plain, "lookup"), (plain, "update"), (full, "weight_grad"), (full, "update"), (unpooled, "lookup")],
-)
-def test_generated_source(kernels, case, op):
-    text, path = kernels(*case())[op], Path(__file__).parent / "snapshots" / f"{case.__name__}_{op}{kernels.suffix}"
-    if os.environ.get("EXPECTTEST_ACCEPT"):
-        path.write_text(text)
-    expecttest.assert_expected_inline(text, path.read_text())
+@pytest.mark.parametrize(("target", "suffix"), [("cpu", "cpp"), ("cuda", "py")])
+@pytest.mark.parametrize("case", [plain, full, unpooled, quantised])
+def test_generated_source(case, target, suffix):
+    (module, call), path = case(), SNAPSHOTS / f"{case.__name__}.{suffix}.expect"
+    batch, keywords = (
+        (call.indices, call.offsets, call.weights),
+        {"batch_sizes": call.batch_sizes} if call.batch_sizes else {},
+    )
+    tbe.testing.assert_expected_kernels(module, *batch, path=path, target=target, **keywords)
 
 
-def test_a_kernel_grows_with_the_kinds_of_table_and_not_their_number(kernels):
+def test_the_entry_of_a_package():
+    spec = Spec.parse(quantised()[0]._spec_text)
+    inputs = templates.Inputs("cpp", torch.int64, torch.int32, spec.output_dtype, weighted=True, ragged=True)
+    variant = templates.Variant.of(
+        "lookup", [spec], [templates.Kind.reading(t, torch.uint8) for t in spec.tables], inputs
+    )
+    buffer = SimpleNamespace(get_dtype=lambda: torch.uint8, get_name=lambda: "table")
+    host, _, entry = render_entry(package._entry(variant, spec, [buffer, buffer]))
+    tbe.testing._assert_expected(f"{host.source}\n{entry.source}", SNAPSHOTS / "entry.cpp.expect")
+
+
+def test_every_template_has_text_of_its_own_in_some_snapshot():
+    pinned = "".join(path.read_text(encoding="utf-8") for path in SNAPSHOTS.iterdir())
+    sources = {path.name: path.read_text(encoding="utf-8") for path in Path(templates.__file__).parent.rglob("*.jinja")}
+    everything = "".join(sources.values())
+    for name, source in sources.items():
+        pieces = [piece.strip() for piece in re.split(r"\{[{%#].*?[}%#]\}|\n", source)]
+        assert any(len(piece) > 20 and piece in pinned and everything.count(piece) == 1 for piece in pieces), name
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_a_kernel_grows_with_the_kinds_of_table_and_not_their_number(target):
     lengths = []
     for count in (2, 200):
         rig = Rig(tables=[tbe.Table(3 + t, (4, 8)[t % 2]) for t in range(count)]).attach()
-        lengths.append({op: len(text) for op, text in kernels(rig, rig.draw()).items()})
+        call = rig.draw()
+        lengths.append(
+            {op: len(text) for op, text in tbe.kernels(rig.module, call.indices, call.offsets, target=target).items()}
+        )
     assert lengths[0] == lengths[1]

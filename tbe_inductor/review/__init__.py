@@ -1,0 +1,5 @@
+"""Shows the kernels that a model runs: their text, and what a GPU's compiler makes of it."""
+
+from .capture import kernels
+
+__all__ = ["kernels"]

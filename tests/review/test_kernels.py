@@ -1,0 +1,197 @@
+import dataclasses
+import functools
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import tbe_inductor as tbe
+from tbe_inductor.runtime import plan
+from tbe_inductor.templates import render
+
+from ..rig import Rig, assert_same_bits, snapshot
+from ..serving.rig import Served
+
+
+class Wrapper(nn.Module):
+    def __init__(self, forward, **children):
+        super().__init__()
+        self.function = forward
+        for name, child in children.items():
+            setattr(self, name, child)
+
+    def forward(self, *args):
+        return self.function(self, *args)
+
+
+@dataclasses.dataclass
+class Output:
+    value: torch.Tensor
+
+
+def fused():
+    rig = Rig().attach()
+    return rig, lambda self, *batch: Output(self.bags(*batch)), ["lookup", "update"]
+
+
+def unfused():
+    return Rig(), lambda self, *batch: self.bags(*batch), ["lookup", "table_grads"]
+
+
+def frozen_with_learnt_weights():
+    rig = Rig()
+    rig.module.requires_grad_(False)
+    return rig, lambda self, i, o: self.bags(i, o, self.scale * torch.ones(len(i))), ["lookup", "weight_grad"]
+
+
+def called_twice_across_a_graph_break():
+    def forward(self, indices, offsets):
+        first = self.bags(indices, offsets)
+        return first + self.bags(indices.int(), offsets) if offsets[-1].item() > 0 else first
+
+    return Rig().attach("Adam"), forward, ["lookup", "lookup_2", "update"]
+
+
+def accumulated_in_float16():
+    rig = Rig(output_dtype=torch.float16).attach("SGD", in_backward=False)
+    return rig, lambda self, *batch: self.bags(*batch), ["lookup", "update"]
+
+
+def two_optimizers():
+    rig = Rig().attach("SGD", only=["a"]).attach("Adam", only=["b"])
+    return rig, lambda self, *batch: self.bags(*batch), ["lookup", "update"]
+
+
+def quantised():
+    return Served(), lambda self, i, o: self.bags(i, o, self.scale * torch.ones(len(i))), ["lookup", "weight_grad"]
+
+
+def checkpointed():
+    def forward(self, *batch):
+        return checkpoint(lambda scale: self.bags(*batch).sin() * scale, self.scale, use_reentrant=False)
+
+    return Rig().attach(), forward, ["lookup", "update"]
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        fused,
+        unfused,
+        frozen_with_learnt_weights,
+        called_twice_across_a_graph_break,
+        accumulated_in_float16,
+        two_optimizers,
+        quantised,
+        checkpointed,
+    ],
+)
+def test_the_text_is_what_a_real_step_hands_to_the_compiler(case, target, monkeypatch):
+    rig, forward, names = case()
+    model, call = Wrapper(forward, bags=rig.module, scale=nn.Parameter(torch.ones(()))), rig.draw(shortest=1)
+    loaded = []
+    monkeypatch.setattr(plan, "load", lambda variant: loaded.append(render(variant)) or (lambda *_: None))
+    found = tbe.kernels(model, call.indices, call.offsets, target=target)
+    assert list(found) == names
+    assert not loaded
+
+    monkeypatch.setenv("TBE_BACKEND", "cpp" if target == "cpu" else "triton")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    output = model(call.indices, call.offsets)
+    getattr(output, "value", output).sum().backward()
+    for optimizer in rig.optimizers:
+        optimizer.step()
+    assert list(found.values()) == list(dict.fromkeys(loaded))
+
+
+def test_the_text_is_in_the_code_that_inductor_writes():
+    from torch._inductor.utils import run_and_get_code
+
+    rig = Rig(compiled=True).attach()
+    call = rig.draw(shortest=1)
+    found = tbe.kernels(rig.forward, call.indices, call.offsets, target="cpu")
+    _, (forward, backward) = run_and_get_code(lambda: rig.run(call).sum().backward())
+    assert found["lookup"] in forward
+    assert found["update"] in backward
+
+
+@pytest.mark.parametrize("in_backward", [True, False])
+def test_nothing_is_changed(in_backward):
+    def forward(self, indices, offsets, dense):
+        self.calls = self.calls + 1
+        pooled = self.norm(self.bags(indices, offsets)) + self.clipped(indices % 2).sum()
+        return nn.functional.dropout(pooled) * dense.mul_(2).sum()
+
+    rig = Rig().attach("Adam", in_backward=in_backward)
+    clipped = nn.Embedding(2, 9, max_norm=0.1)
+    model = Wrapper(
+        forward, bags=rig.module, norm=nn.BatchNorm1d(27), clipped=clipped, calls=nn.Buffer(torch.zeros(()))
+    )
+    model.norm.weight.grad, dense, call = torch.ones(27), torch.ones(3), rig.draw(shortest=1)
+
+    def state():
+        tensors = [*snapshot(model, rig.optimizer), *model.buffers(), dense, torch.get_rng_state()]
+        versions = [tensor._version for tensor in (*model.parameters(), *model.buffers())]
+        grads = [None if p.grad is None else p.grad.clone() for p in model.parameters()]
+        return [tensor.clone() for tensor in tensors], versions, grads
+
+    def look_then_run(call):
+        output, before = rig.run(call), state()
+        assert "update" in tbe.kernels(model, call.indices, call.offsets, dense)
+        assert_same_bits(state(), before)
+        return [output]
+
+    rig.train(call, run=look_then_run)  # the outstanding backward updates by its own gradient alone
+
+
+def test_there_is_no_backward_under_no_grad():
+    rig = Rig().attach()
+    with torch.no_grad():
+        assert list(tbe.kernels(rig.module, *dataclasses.astuple(rig.draw())[:2])) == ["lookup"]
+
+
+def test_tables_need_no_memory():
+    def kernels(rows, device):
+        bags = tbe.EmbeddingBags([tbe.Table(rows, 128)], device=device)
+        tbe.optim.Adam(bags)
+        return tbe.kernels(bags, torch.tensor([1, 2], device=device), torch.tensor([0, 1, 2], device=device))
+
+    assert kernels(4_000_000_000, "meta") == kernels(3, "cpu")
+
+
+def test_bad_arguments_are_refused_by_name():
+    rig = Rig()
+    call = rig.draw()
+    with pytest.raises(tbe.errors.ConfigError, match="target must be one of 'cuda', 'cpu'"):
+        tbe.kernels(rig.module, call.indices, call.offsets, target="gpu")
+    with pytest.raises(tbe.errors.ArgumentTypeError, match=r"takes an nn\.Module"):
+        tbe.kernels(rig.run, call)
+    with pytest.raises(Exception, match="indices is float32, but must be int32 or int64"):
+        tbe.kernels(rig.module, call.indices.float(), call.offsets)
+
+
+def test_a_snapshot_is_written_only_when_accepted_and_a_change_shows_as_a_diff(tmp_path, monkeypatch):
+    rig, path = Rig().attach("SGD"), tmp_path / "snapshots" / "model.expect"
+    call = rig.draw()
+    check = functools.partial(tbe.testing.assert_expected_kernels, rig.module, call.indices, call.offsets, path=path)
+    monkeypatch.delenv("EXPECTTEST_ACCEPT", raising=False)
+    with pytest.raises(AssertionError, match=r"no snapshot at .* EXPECTTEST_ACCEPT=1"):
+        check()
+    assert not path.exists()
+    with monkeypatch.context() as patch:
+        patch.setenv("EXPECTTEST_ACCEPT", "1")
+        check()
+    check()
+
+    rig.attach("Adagrad")
+    accepted = path.read_text()
+    with pytest.raises(AssertionError, match=r"(?s)EXPECTTEST_ACCEPT=1.*\n-.*updated by SGD.*\n\+.*updated by Adagrad"):
+        check()
+    assert path.read_text() == accepted
+
+
+def test_a_model_without_kernels_cannot_be_pinned(tmp_path):
+    with pytest.raises(tbe.errors.UsageError, match="nothing to pin"):
+        tbe.testing.assert_expected_kernels(nn.Linear(2, 2), torch.ones(2), path=tmp_path / "empty.expect")
