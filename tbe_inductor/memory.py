@@ -1,14 +1,20 @@
-"""Huge pages for tables, their state, and large outputs."""
+"""Huge pages for tables, their state, and large outputs; and host memory that a GPU can reach."""
 
 import contextlib
 import ctypes
 import mmap
+import weakref
 
 import torch
 from torch import Tensor
 
+from .errors import SetupError
+
 _HUGE_PAGE = 2 << 20
 _ALWAYS_FRESH = 32 << 20  # glibc maps an allocation of this size anew each time
+_PORTABLE_MAPPED = 3  # cudaHostRegisterPortable | cudaHostRegisterMapped
+
+_pinned: weakref.WeakKeyDictionary[torch.UntypedStorage, torch.device] = weakref.WeakKeyDictionary()
 
 
 def empty_table(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str | None) -> Tensor:
@@ -27,6 +33,36 @@ def empty_table(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
         memory.madvise(mmap.MADV_HUGEPAGE)
     offset = -torch.frombuffer(memory, dtype=torch.uint8).data_ptr() % _HUGE_PAGE
     return torch.frombuffer(memory, dtype=dtype, count=tensor.numel(), offset=offset).view(shape).detach()
+
+
+def home(placement: str, device: torch.device) -> torch.device:
+    """Where a table is, if its lookups run on `device`."""
+    return device if placement == "device" or device.type == "meta" else torch.device("cpu")
+
+
+def pin(tensor: Tensor, device: torch.device) -> None:
+    """Lets kernels on `device` use a CPU tensor's address. `pin_memory()` would copy it, into a power of two bytes."""
+    if device.type != "cuda" or not tensor.is_cpu or (storage := tensor.untyped_storage()) in _pinned:
+        return
+    if not tensor.is_pinned():
+        if error := int(torch.cuda.cudart().cudaHostRegister(storage.data_ptr(), storage.nbytes(), _PORTABLE_MAPPED)):
+            raise SetupError(
+                f"CUDA could not pin the {storage.nbytes():,} bytes of a host table or its state (error {error}). "
+                'Free some memory, copy a memory-mapped table, or use placement="device".'
+            )
+        weakref.finalize(storage, _unpin, storage.data_ptr(), device).atexit = False
+    _pinned[storage] = device
+
+
+def wait_for_gpu(tensor: Tensor) -> None:
+    """Makes it safe for the host to read or write a tensor that kernels may be using."""
+    if _pinned and (device := _pinned.get(tensor.untyped_storage())):
+        torch.cuda.synchronize(device)
+
+
+def _unpin(address: int, device: torch.device) -> None:
+    torch.cuda.synchronize(device)
+    torch.cuda.cudart().cudaHostUnregister(address)
 
 
 def prepare_output(tensor: Tensor) -> None:

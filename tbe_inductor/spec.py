@@ -21,6 +21,8 @@ INDEX_DTYPES = (torch.int32, torch.int64)
 # The bits of an element in each format of quantised row. State dicts name a format by its position here.
 FORMATS = {"fp32": 32, "fp16": 16, "fp8": 8, "int8": 8, "int4": 4, "int2": 2}
 
+PLACEMENTS = ("device", "host", "cached")
+
 MAX_DIM = 4096
 MAX_FEATURES = 2**20 - 1
 # The CPU update sorts 32-bit row numbers and counts them in 32 bits.
@@ -63,7 +65,8 @@ class Table:
         pooling: "sum" or "mean".
         padding_idx: An id that is left out of its bag and is never trained, as in `nn.EmbeddingBag`.
         dtype: How rows are stored: float32, float16 or bfloat16. Arithmetic is always float32.
-        placement: "device", the memory of the module's device.
+        placement: "device", the memory of the module's device; "host", pinned memory that a GPU reads directly; or
+            "cached", the same behind a cache of rows on the device.
     """
 
     rows: int
@@ -89,7 +92,7 @@ class Table:
             normalise("padding_idx", padding_idx % self.rows)
         check_choice(f"{table}: pooling", self.pooling, ("sum", "mean"))
         check_choice(f"{table}: dtype", self.dtype, FLOAT_DTYPES)
-        check_choice(f"{table}: placement", self.placement, ("device",))
+        check_choice(f"{table}: placement", self.placement, PLACEMENTS)
 
 
 class TableSpec(NamedTuple):
@@ -104,6 +107,18 @@ class TableSpec(NamedTuple):
     masked: bool = False  # a per-sample weight of 0 adds exactly 0, even for a row or a gradient that is NaN
     format: str = ""  # one of FORMATS if the tensor is uint8 `[stored rows, row_bytes]`
     pruning: str = ""  # "array" or "hash" if a row map takes the `rows` ids to the stored rows
+    placement: str = "device"
+    cache: float = 0.0  # the fraction of the stored rows that a cached table's cache holds
+    cache_policy: str = ""
+
+    def placed(self, placement: str, cache: float, cache_policy: str) -> "TableSpec":
+        check_choice(f"Table {self.name!r}: placement", placement, PLACEMENTS)
+        check_choice("cache_policy", cache_policy, ("lru", "lfu"))
+        if isinstance(cache, bool) or not isinstance(cache, int | float) or not 0 < cache <= 1:
+            raise ConfigError(f"cache is the fraction of rows held: above 0 and at most 1, not {cache!r}.")
+        if placement != "cached":
+            cache, cache_policy = 0.0, ""
+        return self._replace(placement=placement, cache=float(cache), cache_policy=cache_policy)
 
     @property
     def row_bytes(self) -> int:
@@ -156,6 +171,11 @@ class Spec:
     def columns(self) -> tuple[int, ...]:
         """Where each feature starts in a row of pooled output, and last the row's width."""
         return (0, *itertools.accumulate(self.widths))
+
+    @functools.cached_property
+    def hosted(self) -> tuple[int, ...]:
+        """The tables that are in host memory, wherever the lookup runs."""
+        return tuple(i for i, table in enumerate(self.tables) if table.placement != "device")
 
     @functools.cached_property
     def text(self) -> str:

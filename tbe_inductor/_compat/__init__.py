@@ -101,6 +101,10 @@ def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def copy_forward_hooks(source: torch.nn.Module, target: torch.nn.Module) -> None:
+    vars(target).update({k: v.copy() for k, v in vars(source).items() if k.startswith("_forward_") and "hooks" in k})
+
+
 def tensor_guard(tensors: Sequence[torch.Tensor], any_size: Sequence[Any] = ()) -> Callable[..., bool]:
     """A check, in C++, that `(*any_size, *tensors)` have the types, devices, sizes and strides that they have now."""
     free = [[None] * t.dim() for t in any_size]

@@ -59,6 +59,17 @@ def _(spec: Spec, batch: Batch, inputs: Inputs, weights: list[Any], *trailing: A
     return output
 
 
+class _Prefetch(GeneratedKernel):
+    def has_side_effects(self) -> bool:
+        return True
+
+
+@_lowers(library.prefetch)
+def _(spec: Spec, batch: Batch, inputs: Inputs, weights: list[Any], row_maps: Sequence[Any] | None) -> None:
+    arguments = (spec, batch, weights, list(row_maps or ()))
+    _Prefetch(_reading("prefetch", spec, weights, inputs), runtime.prefetch, arguments, [])
+
+
 @_lowers(library.weight_grad)
 def _(spec: Spec, batch: Batch, inputs: Inputs, weights: list[Any], grad: Any, row_maps: Sequence[Any] | None) -> Any:
     output, variant = _outputs(), _reading("weight_grad", spec, weights, inputs)

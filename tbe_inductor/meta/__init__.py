@@ -9,6 +9,7 @@ from .checks import (
     check_sizes,
     check_table,
     check_tables,
+    device_of,
     info_B_num_bits,
     output_shape,
 )
@@ -22,6 +23,7 @@ __all__ = [
     "check_sizes",
     "check_table",
     "check_tables",
+    "device_of",
     "info_B_num_bits",
     "output_shape",
 ]

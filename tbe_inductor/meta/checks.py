@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..errors import ArgumentTypeError, OffsetsError, ShapeError
+from ..memory import home
 from ..spec import FLOAT_DTYPES, INDEX_DTYPES, MAX_IDS, Spec, TableSpec, dtype_name
 
 
@@ -42,20 +43,30 @@ def output_shape(spec: Spec, batch: Batch) -> tuple[int, ...]:
     return (sum(B * width for B, width in zip(bags_per_feature(T, batch.batch_sizes), spec.widths, strict=True)),)
 
 
-def check_tables(spec: Spec, weights: Sequence[Tensor], row_maps: Sequence[Tensor] = ()) -> None:
+def device_of(spec: Spec, batch: Batch, weights: Sequence[Tensor]) -> torch.device:
+    """Where a lookup runs. Tables in host memory are looked up wherever the ids are."""
+    return batch.indices.device if spec.hosted or not weights else weights[0].device
+
+
+def check_tables(
+    spec: Spec, weights: Sequence[Tensor], row_maps: Sequence[Tensor] = (), device: torch.device | None = None
+) -> None:
     if len(weights) != len(spec.tables):
         raise ShapeError(f"The lookup has {len(spec.tables)} tables, but got {len(weights)} tensors.")
+    device = device or weights[0].device
     for table, weight in zip(spec.tables, weights, strict=True):
-        check_table(table, weight, weights[0].device)
+        check_table(table, weight, device)
     pruned = [table for table in spec.tables if table.pruning]
     if len(row_maps) != len(pruned):
         raise ShapeError(f"The lookup has {len(pruned)} pruned tables, but got {len(row_maps)} row maps.")
     for table, row_map in zip(pruned, row_maps, strict=True):
-        check_row_map(table, row_map, weights[0].device)
+        check_row_map(table, row_map, device)
 
 
 def check_table(table: TableSpec, weight: Tensor, device: torch.device) -> None:
     name = f"Table {table.name!r}"
+    if table.placement != "device" and weight.device != (device := home(table.placement, device)):
+        raise ShapeError(f"{name} is on {weight.device}, but placement={table.placement!r} needs it on {device}.")
     _check_tensor(name, weight, (torch.uint8,) if table.format else FLOAT_DTYPES, device)
     rows = _length(weight) if table.pruning else table.rows
     _check_shape(name, weight, (rows, table.row_bytes if table.format else table.dim))

@@ -11,6 +11,7 @@ from .. import _compat
 from ..errors import ArgumentTypeError, CheckpointError, ConfigError
 from ..meta import Batch
 from ..ops import autograd
+from ..runtime import cache as caches
 from ..runtime import faults
 from ..spec import FeatureSpec, Spec, Table, TableSpec
 from .packing import pack
@@ -19,6 +20,7 @@ from .table import EmbeddingTable, TableDict
 
 class Lookup(nn.Module):
     _pooled: ClassVar[bool]
+    _is_cached = False
 
     def __init__(
         self,
@@ -28,11 +30,16 @@ class Lookup(nn.Module):
         output_dtype: torch.dtype = torch.float32,
         bounds_check: str = "error",
         sparse: bool = False,
+        cache: float = 0.2,
+        cache_policy: str = "lru",
         device: torch.device | str | None = None,
     ) -> None:
         super().__init__()
         named = _name_tables(tables)
-        table_specs = tuple(TableSpec(name, t.rows, t.dim, t.pooling, t.padding_idx) for name, t in named.items())
+        table_specs = tuple(
+            TableSpec(name, t.rows, t.dim, t.pooling, t.padding_idx).placed(t.placement, cache, cache_policy)
+            for name, t in named.items()
+        )
         feature_specs = resolve_features(features, list(named))
         self._describe(Spec(table_specs, feature_specs, self._pooled, output_dtype, bounds_check, sparse))
         self.tables = TableDict({name: EmbeddingTable(name, table, device) for name, table in named.items()})
@@ -41,14 +48,37 @@ class Lookup(nn.Module):
         self._spec_text = spec.text
         self._feature_names = tuple(feature.name for feature in spec.features)
         self._dims = spec.widths
+        self._is_cached = any(table.placement == "cached" for table in spec.tables)
 
     def pack(self, features: Mapping[str, tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
         """Builds `(indices, offsets)` from each feature's ids and the lengths of its bags."""
         return pack(self._feature_names, features, None)
 
     def table_weights(self) -> list[Tensor]:
-        """The `[rows, dim]` tensor of each table. Write to them in place, under `torch.no_grad()`."""
+        """The `[rows, dim]` tensor of each table. Write to them in place, under `torch.no_grad()`.
+
+        Caches are written back and emptied first. A cached table's values are then current until the next lookup.
+        """
+        for table in _compat.submodules(self.tables).values():
+            table.settle(empty=True)
         return self.tables._weights()
+
+    def prefetch(self, indices: Tensor, offsets: Tensor) -> None:
+        """Brings the rows of a later lookup into the cached tables' caches. No result depends on it."""
+        self._prefetch(Batch(indices, offsets, None, None))
+
+    def cache_stats(self) -> dict[str, int]:
+        """The `hits`, `misses` and `evictions` of all lookups and prefetches so far. A miss reads host memory."""
+        found = [cache.stats() for cache in dict.fromkeys(map(caches.find, self.tables._weights())) if cache]
+        return {key: sum(stats[key] for stats in found) for key in caches.STATS}
+
+    def _prefetch(self, batch: Batch) -> None:
+        check_tensors(batch)
+        if self._is_cached:
+            tables = _compat.submodules(self)["tables"]
+            torch.ops.tbe_inductor.prefetch.default(
+                *batch, self._spec_text, tables._weights(), tables._row_maps() or None
+            )
 
     def _look_up(self, batch: Batch) -> Tensor:
         check_tensors(batch)

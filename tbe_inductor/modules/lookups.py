@@ -23,6 +23,8 @@ class EmbeddingBags(Lookup):
         output_dtype: float32, float16 or bfloat16. Sums are accumulated in float32 and rounded once.
         bounds_check: An id outside its table raises under "error". Under "warn" and "ignore" it reads as a zero row.
         sparse: Whether tables that no `tbe.optim` optimizer trains get sparse gradients.
+        cache: The fraction of its rows that each table with `placement="cached"` keeps on the device.
+        cache_policy: Whether the least recently ("lru") or the least frequently ("lfu") used row is evicted.
     """
 
     _pooled = True
@@ -67,6 +69,10 @@ class EmbeddingBags(Lookup):
         """Builds `(indices, offsets)` from each feature's ids and the lengths of its bags."""
         sizes = self._flatten(batch_sizes)
         return pack(self._feature_names, features, None if sizes is None else bags_per_feature(len(self._dims), sizes))
+
+    def prefetch(self, indices: Tensor, offsets: Tensor, *, batch_sizes: BatchSizes | None = None) -> None:
+        """Brings the rows of a later lookup into the cached tables' caches. No result depends on it."""
+        self._prefetch(Batch(indices, offsets, None, self._flatten(batch_sizes)))
 
     def split(self, output: Tensor) -> dict[str, Tensor]:
         """A `[B, dim]` view of `output` for each feature."""

@@ -13,9 +13,10 @@ from .. import _compat
 from ..memory import empty_table
 from ..runtime.backward import Optimizer, Seats, new_handle, shares_of
 from ..spec import Table
+from .placement import PlacedTable
 
 
-class EmbeddingTable(nn.Module):
+class EmbeddingTable(PlacedTable):
     """Holds a table's rows as `weight`. Pass it to a `tbe.optim` optimizer to train this table apart from the rest."""
 
     # Set by the optimizer that takes the table over. A graph is specialised on the rule's key, never on the owner.
@@ -24,19 +25,22 @@ class EmbeddingTable(nn.Module):
     changes: ClassVar[int] = 0  # of any table's owner or Parameter, so far
 
     def __init__(self, name: str, table: Table, device: torch.device | str | None) -> None:
-        super().__init__()
+        super().__init__(table.placement, device)
         self.name, self.padding_idx = name, table.padding_idx
-        self.weight = nn.Parameter(empty_table((table.rows, table.dim), table.dtype, device))
+        self.weight = nn.Parameter(empty_table((table.rows, table.dim), table.dtype, self._home()))
         self.reset_parameters()
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
+        self.settle(empty=True)
         bound = self.weight.shape[0] ** -0.5
         self.weight.uniform_(-bound, bound)
         if self.padding_idx is not None:
             self.weight[self.padding_idx] = 0
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if param is not None and name in _compat.own_parameters(self):
+            self._claim(param)
         super().register_parameter(name, param)
         self._note_weight()
 
@@ -63,7 +67,7 @@ class EmbeddingTable(nn.Module):
 
     def extra_repr(self) -> str:
         rows, dim = self.weight.shape
-        return f"{rows}, {dim}, dtype={self.weight.dtype}"
+        return f"{rows}, {dim}, dtype={self.weight.dtype}{super().extra_repr()}"
 
     def __getstate__(self) -> dict[str, Any]:
         """As with any module, the original's optimizer does not train a copy. One that is copied along reattaches."""
@@ -100,6 +104,9 @@ class TableDict(nn.ModuleDict):
             except KeyError:  # a parametrisation computes a weight
                 pass
         return [table.weight for table in _compat.submodules(self).values()]
+
+    def _row_maps(self) -> list[Tensor]:
+        return []
 
     def _rules(self, weights: list[Tensor]) -> str:
         """The key of each table's rule, joined; "" if no fused optimizer trains any."""

@@ -138,7 +138,8 @@ class _Lookup(torch.autograd.Function):
                 indices, offsets, None, batch_sizes, spec.text, weights, grad, row_maps or None
             )
         if ordinary:
-            grads += (sparse.table_grads if spec.sparse else library.table_grads)(*batch, spec.text, grad, ordinary)
+            found = (sparse.table_grads if spec.sparse else library.table_grads)(*batch, spec.text, grad, ordinary)
+            grads += [g.to(table.device) for g, table in zip(found, ctx.inputs, strict=False)] if spec.hosted else found
         if fused:
             grads.append(None)
             if direct and _compat.is_plain_call(grad) and not _compat.is_lazy(grad):

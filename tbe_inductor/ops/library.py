@@ -59,9 +59,22 @@ def row_maps_of(trailing: Sequence[Any]) -> Sequence[Any]:
     return (trailing[3] or ()) if len(trailing) > 3 else ()
 
 
+def _check_forward(
+    spec: Spec, batch: Batch, weights: Sequence[Tensor], row_maps: Sequence[Tensor] | None = None
+) -> None:
+    device = meta.device_of(spec, batch, weights)
+    meta.check_tables(spec, weights, row_maps or (), device)
+    meta.check_batch(spec, batch, device)
+
+
+def _eager_prefetch(
+    spec: Spec, batch: Batch, weights: Sequence[Tensor], row_maps: Sequence[Tensor] | None = None
+) -> None:
+    runtime.prefetch(None, spec, batch, weights, row_maps or ())
+
+
 def _fake_lookup(spec: Spec, batch: Batch, weights: Sequence[Tensor], *trailing: Any) -> Tensor:
-    meta.check_tables(spec, weights, row_maps_of(trailing))
-    meta.check_batch(spec, batch, weights[0].device)
+    _check_forward(spec, batch, weights, row_maps_of(trailing))
     return batch.indices.new_empty(meta.output_shape(spec, batch), dtype=spec.output_dtype)
 
 
@@ -112,6 +125,10 @@ lookup = define(
     _eager_lookup,
     differentiable=True,
 )
+
+# Brings rows into their caches. It changes no value that a graph can see, so it mutates nothing and is only kept alive.
+prefetch = define("prefetch(..., Tensor[] weights, Tensor[]? row_maps=None) -> ()", _check_forward, _eager_prefetch)
+torch.fx.node.has_side_effect(prefetch)
 
 # The gradient of the per-sample weights.
 weight_grad = define(

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from .. import _compat
-from ..errors import UsageError
+from ..errors import ConfigError, UsageError
 from ..rules import Rule
+from ..runtime import cache
 from ..runtime.backward import Submission, connected
 from ..runtime.update import Trainee, UpdatePlan
 from . import settings
@@ -47,6 +48,8 @@ class Roster:
     def take(self, seats: Sequence[Seat]) -> None:
         """Allocates these seats' state, and makes this optimizer the owner of their tables."""
         for seat in seats:
+            if len({getattr(table, "placement", "") == "cached" for table in seat.tables}) > 1:
+                raise ConfigError(f"Only some tables tied to {seat.name!r} are cached. Cache all of them, or none.")
             seat.state()
         self._parameters = [_compat.own_parameters(seat.tables[0]) for seat in self.seats]
         self._tied = [table for seat in self.seats for table in seat.tables[1:]]
@@ -60,6 +63,11 @@ class Roster:
 
     def weights(self) -> list[Tensor]:
         return list(map(operator.itemgetter("weight"), self._parameters))
+
+    def flush(self) -> None:
+        """Makes the Parameters current, for whoever copies them without going through their modules."""
+        for weight in self.weights():
+            cache.settle(weight)
 
     def with_gradients(self) -> list[Seat]:
         grads = list(map(operator.attrgetter("grad"), self.weights()))
@@ -99,7 +107,12 @@ class Roster:
         # The trainees keep these tensors alive, so another tensor cannot take the id or the address of one.
         state = itertools.chain.from_iterable(map(dict.values, self.optimizer.state.values()))
         identities = map(id, itertools.chain(weights, [table.weight for table in self._tied]))
-        return shapes, self.seed, [*identities, *map(Tensor.data_ptr, itertools.chain(weights, state))]
+        return (
+            shapes,
+            self.seed,
+            cache.RowCache.dropped,
+            [*identities, *map(Tensor.data_ptr, itertools.chain(weights, state))],
+        )
 
     def _refresh(self, shapes: Sequence[settings.Shape], seed: int) -> None:
         self._snapshot = None
@@ -120,7 +133,7 @@ class Roster:
         self._snapshot, self._guard = self._take_snapshot(shapes, weights), _compat.tensor_guard(weights)
 
     def _plan(self, submissions: Sequence[Submission]) -> UpdatePlan:
-        key = tuple((gradient.spec, gradient.kinds, seats) for gradient, seats in submissions)
+        key = tuple((gradient.spec, gradient.kinds, gradient.grad.device, seats) for gradient, seats in submissions)
         if key not in self._plans:
             if len(self._plans) == _MOST_PLANS:
                 self._plans.clear()

@@ -4,7 +4,7 @@ from ..meta import Batch
 from ..spec import Spec
 from .backward import submit
 from .loader import Kernel, load_triton
-from .lookups import lookup, weight_grad
+from .lookups import lookup, prefetch, weight_grad
 from .update import table_grads
 
-__all__ = ["Batch", "Kernel", "Spec", "load_triton", "lookup", "submit", "table_grads", "weight_grad"]
+__all__ = ["Batch", "Kernel", "Spec", "load_triton", "lookup", "prefetch", "submit", "table_grads", "weight_grad"]

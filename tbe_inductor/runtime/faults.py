@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ..errors import IdError, IdWarning, OffsetsError, UsageError
+from ..memory import wait_for_gpu
 from ..spec import Spec
 from ..templates import Faults
 
@@ -76,12 +77,12 @@ class Log:
 
     raised: ClassVar[int] = 0  # errors that any log has raised late
 
-    def __init__(self, spec: Spec, table: Tensor) -> None:
-        self.spec, self.warned, self.asynchronous = spec, False, is_asynchronous(table)
+    def __init__(self, spec: Spec, ids: Tensor) -> None:
+        self.spec, self.warned, self.asynchronous = spec, False, is_asynchronous(ids)
         if self.asynchronous:
             with torch.inference_mode(False):
-                self.record = record_for(table)
-                self.mirror = torch.zeros(len(_NONE), dtype=torch.int64, device="cpu", pin_memory=table.is_cuda)
+                self.record = record_for(ids)
+                self.mirror = torch.zeros(len(_NONE), dtype=torch.int64, device="cpu", pin_memory=ids.is_cuda)
 
     def before_launch(self) -> Tensor:
         """Raises any fault that has arrived, and returns the record for this launch to write."""
@@ -114,18 +115,20 @@ class Log:
 
 
 # A compiled graph sees tensors and not modules, so a module is known by the storage of its first table.
-_logs: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[Spec, Log]] = weakref.WeakKeyDictionary()
+_logs: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[object, Log]] = weakref.WeakKeyDictionary()
 
 
-def log_of(spec: Spec, first_table: Tensor) -> Log:
+def log_of(spec: Spec, first_table: Tensor, ids: Tensor) -> Log:
     logs = _logs.setdefault(first_table.untyped_storage(), {})
-    return logs.get(spec) or logs.setdefault(spec, Log(spec, first_table))
+    key = spec, ids.device  # a table in host memory can be looked up on any device
+    return logs.get(key) or logs.setdefault(key, Log(spec, ids))
 
 
 def synchronise(tables: Iterable[Tensor]) -> None:
     """Waits for the lookups on these tables, and raises any fault that they recorded."""
     for table in tables:
         if type(table) in (Tensor, torch.nn.Parameter) and not torch.compiler.is_compiling():
+            wait_for_gpu(table)
             for log in _logs.get(table.untyped_storage(), {}).values():
                 log.synchronise()
 

@@ -2,6 +2,8 @@
 
 import collections
 import functools
+import itertools
+import operator
 from collections.abc import Callable, Sequence
 
 import torch
@@ -9,13 +11,16 @@ from torch import Tensor
 
 from .. import _compat
 from ..errors import ShapeError, UsageError
-from ..memory import prepare_output
-from ..meta import Batch, check_batch, check_sizes, check_tables, output_shape
+from ..memory import pin, prepare_output
+from ..meta import Batch, check_batch, check_sizes, check_tables, device_of, output_shape
 from ..spec import Spec
 from ..templates import Kind, Variant
-from . import faults, passes
+from . import cache, faults, passes
 from .loader import Kernel, backend_for, inputs_of
 from .plan import Location, Plan, with_adjacent_columns
+
+_Caches = Sequence[cache.RowCache]
+_clock = itertools.count(1)  # by which a cache tells how long ago a row was used
 
 
 def lookup(
@@ -33,18 +38,20 @@ def lookup(
             "A compiled graph would drop the tangents of its inputs. Use forward-mode AD on the uncompiled module, "
             "or compile a function that has the torch.func.jvp call inside it."
         )
-    plan, variant = _prepare("lookup", kernel, spec, batch, weights, row_maps)
+    plan, variant, caches = _prepare("lookup", kernel, spec, batch, weights, row_maps)
     if output is None:
         output = torch.empty(output_shape(spec, batch), dtype=spec.output_dtype, device=plan.device)
     prepare_output(output)
-    log = faults.log_of(spec, weights[0]) if faults.is_asynchronous(output) else None
-    record = log.before_launch() if log else faults.record_for(output)
-    plan.bind(kernel, variant, (batch,), batch, output, output=output, faults=record)()
-    if log:
-        log.after_launch()
-    elif found := faults.take():
-        faults.log_of(spec, weights[0]).report(found)
+    _launch(kernel, plan, variant, caches, batch, weights[0], output)
     return output
+
+
+def prefetch(
+    kernel: Kernel | None, spec: Spec, batch: Batch, weights: Sequence[Tensor], row_maps: Sequence[Tensor] = ()
+) -> None:
+    plan, variant, caches = _prepare("prefetch", kernel, spec, batch, weights, row_maps)
+    if caches:
+        _launch(kernel, plan, variant, caches, batch, weights[0], batch.indices)
 
 
 def weight_grad(
@@ -56,40 +63,69 @@ def weight_grad(
     output: Tensor,
     row_maps: Sequence[Tensor] = (),
 ) -> None:
-    plan, variant = _prepare("weight_grad", kernel, spec, batch, weights, row_maps)
+    plan, variant, caches = _prepare("weight_grad", kernel, spec, batch, weights, row_maps)
     grad, record = with_adjacent_columns(grad), faults.record_for(grad)
-    plan.bind(kernel, variant, (batch,), batch, grad, grad=grad, output=output, faults=record)()
+    cache.in_turn(caches, plan.bind(kernel, variant, (batch,), batch, grad, grad=grad, output=output, faults=record))
     faults.raise_after_backward(record, [spec])
+
+
+def _launch(
+    kernel: Kernel | None, plan: Plan, variant: Variant, caches: _Caches, batch: Batch, first: Tensor, output: Tensor
+) -> None:
+    """Launches a kernel that is the first to see its batch, and so is the one to report its faults."""
+    log = faults.log_of(plan.specs[0], first, output) if faults.is_asynchronous(output) else None
+    record = log.before_launch() if log else faults.record_for(output)
+    launch = plan.bind(kernel, variant, (batch,), batch, output, output=output, faults=record, now=next(_clock))
+    cache.in_turn(caches, launch)
+    if log:
+        log.after_launch()
+    elif found := faults.take():
+        faults.log_of(plan.specs[0], first, output).report(found)
 
 
 def _prepare(
     op: str, kernel: Kernel | None, spec: Spec, batch: Batch, weights: Sequence[Tensor], row_maps: Sequence[Tensor]
-) -> tuple[Plan, Variant]:
+) -> tuple[Plan, Variant, _Caches]:
     """Checks a call. All but its sizes is checked once, and after that only compared with what passed, in C++."""
     vectors = batch[: 2 if batch.per_sample_weights is None else 3]
-    tensors = [*weights, *row_maps]
-    backend = kernel.backend if kernel else backend_for(weights[0].device)
-    candidates = _candidates(op, spec, backend, len(vectors), batch.batch_sizes is None, *map(Tensor.data_ptr, tensors))
+    tensors, device = [*weights, *row_maps], device_of(spec, batch, weights)
+    backend = kernel.backend if kernel else backend_for(device)
+    caches = _reach_host(spec, weights, device) if spec.hosted and len(weights) == len(spec.tables) else []
+    addresses = (*map(Tensor.data_ptr, tensors), *map(operator.attrgetter("address"), caches))
+    candidates = _candidates(op, spec, backend, len(vectors), batch.batch_sizes is None, *addresses)
     for guard, plan, variant in tuple(candidates):
         if guard(*vectors, *tensors):
             check_sizes(spec, batch)
-            return plan, variant
-    check_tables(spec, weights, row_maps)
-    check_batch(spec, batch, weights[0].device)
-    plan = _plan(spec, weights, row_maps)
+            return plan, variant, caches
+    check_tables(spec, weights, row_maps, device)
+    check_batch(spec, batch, device)
+    plan = _plan(spec, weights, row_maps, caches, device)
     variant = plan.variant(op, inputs_of(kernel, batch, spec.output_dtype))
     candidates.appendleft((_compat.tensor_guard(tensors, any_size=vectors), plan, variant))
-    return plan, variant
+    return plan, variant, caches
 
 
-def _plan(spec: Spec, weights: Sequence[Tensor], row_maps: Sequence[Tensor]) -> Plan:
-    kinds, locations, maps = [], [], iter(row_maps)
+def _reach_host(spec: Spec, weights: Sequence[Tensor], device: torch.device) -> _Caches:
+    """Pins the tables that are in host memory, and gives the caches of those that have one."""
+    for i in spec.hosted:
+        pin(weights[i], device)
+    return [cache.of(spec.tables[i], weights[i], device) for i in spec.hosted if spec.tables[i].placement == "cached"]
+
+
+def _plan(
+    spec: Spec, weights: Sequence[Tensor], row_maps: Sequence[Tensor], caches: _Caches, device: torch.device
+) -> Plan:
+    kinds, locations, maps, remaining = [], [], iter(row_maps), iter(caches)
+    numbers = {own: number for number, own in enumerate(caches)}  # tied tables have one cache
     for table, weight in zip(spec.tables, weights, strict=True):
         if table.format and weight.data_ptr() % 4:
             raise ShapeError(f"Table {table.name!r} must start at a multiple of 4 bytes. Call .clone() on it.")
+        location = Location.of(weight, next(maps) if table.pruning else None)
+        if table.placement == "cached":
+            location = location._replace(cache=(own := next(remaining)).address, cache_number=numbers[own])
         kinds.append(Kind.reading(table, weight.dtype))
-        locations.append(Location.of(weight, next(maps) if table.pruning else None))
-    return Plan([spec], [range(len(weights))], weights, kinds, locations=locations)
+        locations.append(location)
+    return Plan([spec], [range(len(weights))], weights, kinds, locations=locations, device=device)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -24,6 +24,8 @@ class Location(NamedTuple):
     stored_rows: int = 0
     row_map: int = 0
     map_slots: int = 0
+    cache: int = 0
+    cache_number: int = 0
 
     @staticmethod
     def of(weight: Tensor, row_map: Tensor | None = None) -> "Location":
@@ -71,11 +73,13 @@ class Plan:
         kinds: Sequence[Kind],
         more_kinds: Iterable[Kind] = (),
         locations: Sequence[Location] = (),
+        device: torch.device | None = None,
     ) -> None:
         self.specs = specs
-        self.device = weights[0].device
+        self.device = device or weights[0].device
         self.kinds = sort_kinds([*kinds, *more_kinds])
         self.table_alignment = alignment(weights)
+        self.row_alignment = math.gcd(self.table_alignment, *(w.shape[1] * w.element_size() for w in weights))
         self._variants: dict[tuple[str, Inputs], Variant] = {}
         self._column_alignment = math.gcd(8, *(width for spec in specs for width in spec.widths))
         numbers = list(map(self.kinds.index, kinds))

@@ -8,14 +8,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .. import _compat
 from ..errors import ShapeError
+from ..memory import pin
 from ..meta import Batch, check_table
-from ..rules import Rule
+from ..rules import GRADIENT, Rule
 from ..spec import Spec, dtype_name
 from ..templates import Kind, TableRecord, sort_kinds
-from . import faults
+from . import cache, faults
 from .loader import Kernel, inputs_of
-from .plan import Plan, alignment, with_adjacent_columns
+from .plan import Location, Plan, alignment, with_adjacent_columns
 from .ragged import concatenate, on_device
 
 
@@ -58,12 +60,19 @@ class UpdatePlan(Plan):
     """Updates `trainees[g][i]` from table i of `gradients[g]`. A trainee that occurs several times is one table."""
 
     def __init__(self, gradients: Sequence[Gradient], trainees: Sequence[Sequence[Trainee | None]]) -> None:
-        specs, distinct = [gradient.spec for gradient in gradients], {}
+        specs, distinct, device = [gradient.spec for gradient in gradients], {}, gradients[0].grad.device
+        caches: dict[int, cache.RowCache] = {}
         for gradient, of_gradient in zip(gradients, trainees, strict=True):
             for table, trainee in zip(gradient.spec.tables, of_gradient, strict=True):
                 if trainee is not None:
+                    # What the rule of a dense gradient writes to is not the table, and is always on the device.
+                    table = table._replace(placement="device") if trainee.rule is GRADIENT else table
                     check_table(table, trainee.weight, gradient.grad.device)
                     _check_state(table.name, trainee)
+                    for tensor in (trainee.weight, trainee.step, *trainee.state):
+                        pin(tensor, device)
+                    if table.placement == "cached" and trainee.rule.new_weight is not None:
+                        caches[id(trainee)] = cache.of(table, trainee.weight, device)
                     distinct[id(trainee)] = trainee
 
         # Ordered by kind, so that each kind has one span of tables and one of row keys.
@@ -73,7 +82,11 @@ class UpdatePlan(Plan):
         # Tables that are another optimizer's keep their place in the kernel, so that the graph's kernel serves all.
         traced = [kind for g in gradients if g.kinds for kind in decode_kinds(g.spec, g.kinds) if kind]
         layout = [[positions.get(id(trainee)) for trainee in of_gradient] for of_gradient in trainees]
-        super().__init__(specs, layout, [table.weight for table in tables], kinds, traced)
+        locations = [Location.of(table.weight) for table in tables]
+        for key, own in caches.items():
+            locations[positions[key]] = locations[positions[key]]._replace(cache=own.address)
+        super().__init__(specs, layout, [table.weight for table in tables], kinds, traced, locations, device)
+        self._cached = {own: distinct[key].weight for key, own in caches.items()}
 
         slots = max(len(kind.rule.state) for kind in self.kinds if kind.rule)
         first_rows = [0, *itertools.accumulate(table.weight.shape[0] for table in tables)]
@@ -105,17 +118,23 @@ class UpdatePlan(Plan):
         if hyperparameters != self._hypers[0]:
             by_group = [_padded(values, variant.hyper_slots) for values in hyperparameters]
             self._hypers = hyperparameters, on_device(by_group, torch.float64, self.device)[self._groups]
+        for own, weight in self._cached.items():
+            own.follow(weight)
         record = faults.record_for(grad)
         launch = self.bind(
             kernel, variant, batches, batch, grad, grad=grad, tables=self.tables, hypers=self._hypers[1], faults=record
         )
 
         def update() -> None:
+            for own in self._cached:
+                own.soil()
             launch()
             faults.raise_after_backward(record, self.specs)
             torch.autograd.graph.increment_version(self._written)  # a backward that saved the old rows must refuse
+            for own, weight in self._cached.items():
+                own.version = _compat.version(weight)
 
-        return update
+        return functools.partial(cache.in_turn, self._cached, update)
 
 
 def table_grads(
@@ -142,10 +161,11 @@ def _padded(values: Sequence[float], length: int) -> list[float]:
 
 def _check_state(name: str, trainee: Trainee) -> None:
     weight = trainee.weight
+    if trainee.rule.new_weight is None:  # a measurement, whose tensors are not the user's
+        return
     expected = [("step", trainee.step, torch.int64, weight.shape[:0])]
-    if trainee.rule.new_weight is not None:
-        for (key, rowwise), tensor in zip(trainee.rule.state, trainee.state, strict=True):
-            expected.append((key, tensor, torch.float32, weight.shape[:1] if rowwise else weight.shape))
+    for (key, rowwise), tensor in zip(trainee.rule.state, trainee.state, strict=True):
+        expected.append((key, tensor, torch.float32, weight.shape[:1] if rowwise else weight.shape))
     for key, tensor, dtype, shape in expected:
         if (tensor.dtype, tensor.shape, tensor.device) != (dtype, shape, weight.device) or not tensor.is_contiguous():
             raise ShapeError(

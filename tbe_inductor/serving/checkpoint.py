@@ -41,7 +41,7 @@ def check_table(table: TableSpec, state: Mapping[str, Any], prefix: str) -> None
         )
     weight = _tensor(state, prefix + "weight")
     row_map = _tensor(state, prefix + "row_map") if prefix + "row_map" in state else None
-    table = table._replace(pruning=pruning.kind_of(row_map))
+    table = table._replace(pruning=pruning.kind_of(row_map), placement="device")
     try:
         meta.check_table(table, weight, weight.device)
         if row_map is not None:

@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 from .. import _compat
 from ..errors import ArgumentTypeError, ConfigError, ShapeError
+from ..modules import EmbeddingBags, Embeddings
 from ..modules.base import Lookup, check
 from ..spec import FLOAT_DTYPES, FORMATS, Spec, check_choice
 from . import formats
@@ -25,6 +26,9 @@ def quantize(
     *,
     keep: Mapping[str, Tensor] | None = None,
     output_dtype: torch.dtype = torch.float32,
+    placement: str | Mapping[str, str] | None = None,
+    cache: float = 0.2,
+    cache_policy: str = "lru",
 ) -> Any:
     """Returns a copy of `module` for inference, in eval mode, whose tables are quantised. It is called the same way.
 
@@ -34,13 +38,25 @@ def quantize(
         dtype: "fp32", "fp16", "fp8", "int8", "int4" or "int2", or a dict with one for every table.
         keep: A boolean mask over the rows of each table that is to be pruned. The other rows then read as zeros.
         output_dtype: float32, float16, bfloat16, or uint8 for 8-bit codes followed by a float32 scale and bias.
+        placement: "device", "host" or "cached", or a dict of them. By default a table is placed as its original is.
+        cache, cache_policy: As for `EmbeddingBags`. The fraction is one of the rows that are kept.
     """
     sources = find_sources(module)
+    for _, lookup in float_lookups(module):
+        if type(lookup).forward not in (EmbeddingBags.forward, Embeddings.forward):
+            raise ConfigError(
+                f"{type(lookup).__name__} has a forward of its own, which the copy would lose. Make it a module that "
+                "holds the lookup, not a subclass of it."
+            )
     check(module)
     check_choice("output_dtype", output_dtype, (*FLOAT_DTYPES, torch.uint8))
     dtypes = by_weight("dtype", dtype if isinstance(dtype, Mapping) else {s.name: dtype for s in sources}, sources)
     masks = by_weight("keep", {} if keep is None else keep, sources)
-    for source in sources:
+    everywhere = {source.name: placement for source in sources if placement is not None}
+    placements = by_weight("placement", placement if isinstance(placement, Mapping) else everywhere, sources)
+    for position, source in enumerate(sources):
+        spec = source.spec.placed(placements.get(id(source.weight), source.spec.placement), cache, cache_policy)
+        sources[position] = source._replace(spec=spec)
         if id(source.weight) not in dtypes:
             raise ConfigError(f'dtype has no entry for table {source.name!r}. Give it one; "fp32" loses nothing.')
         check_choice(f"Table {source.name!r}: dtype", dtypes[id(source.weight)], tuple(FORMATS))
@@ -55,9 +71,7 @@ def quantize(
         for source in sources:
             spec = source.spec._replace(format=dtypes[id(source.weight)])
             if first := converted.get(id(source.weight)):
-                table = QuantizedTable(spec, "meta")
-                table.adopt(first.weight, first.row_map)
-                table.loss = first.loss
+                table = first.tied(spec)
             else:
                 table = _convert(source._replace(spec=spec), masks.get(id(source.weight)), progress)
                 converted[id(source.weight)] = table
@@ -100,7 +114,7 @@ def _check_mask(source: Source, mask: Tensor) -> None:
 
 def _convert(source: Source, keep: Tensor | None, progress: tqdm) -> QuantizedTable:
     weight, named = source.weight.detach(), source.spec._replace(name=source.name)
-    table = QuantizedTable(source.spec, weight.device, None if keep is None else keep.cumsum(0).mul_(keep).sub_(1))
+    table = QuantizedTable(source.spec, source.device, None if keep is None else keep.cumsum(0).mul_(keep).sub_(1))
     if weight.is_meta:
         return table
     stored, worst, errors, norms = 0, 0.0, 0.0, 0.0
@@ -123,9 +137,11 @@ def _convert(source: Source, keep: Tensor | None, progress: tqdm) -> QuantizedTa
 def _over(lookup: Lookup, memo: Mapping[int, Any], output_dtype: torch.dtype) -> QuantizedLookup:
     """`lookup`, over the tables that `memo` has for its own."""
     spec = Spec.parse(lookup._spec_text)
-    return (QuantizedEmbeddingBags if spec.pooled else QuantizedEmbeddings)(
+    served = (QuantizedEmbeddingBags if spec.pooled else QuantizedEmbeddings)(
         [memo[id(table)] for table in _compat.submodules(lookup.tables).values()],
         features={name: spec.tables[table].name for name, table in spec.features},
         output_dtype=output_dtype,
         bounds_check=spec.bounds_check,
     )
+    _compat.copy_forward_hooks(lookup, served)
+    return served

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from .. import _compat
@@ -17,6 +18,7 @@ class Source(NamedTuple):
     module: nn.Module  # the one that holds `weight`
     spec: TableSpec
     weight: Tensor
+    device: torch.device  # where it is looked up
 
 
 def float_lookups(model: nn.Module) -> Iterator[tuple[str, Lookup]]:
@@ -35,8 +37,9 @@ def find_sources(model: nn.Module) -> list[Source]:
     sources = []
     for path, lookup in float_lookups(model):
         modules, specs = _compat.submodules(lookup.tables).values(), Spec.parse(lookup._spec_text).tables
-        for module, spec, weight in zip(modules, specs, lookup.table_weights(), strict=True):
-            sources.append(Source(table_name(path, spec.name), module, spec, weight))
+        for module, spec in zip(modules, specs, strict=True):
+            module.settle()
+            sources.append(Source(table_name(path, spec.name), module, spec, module.weight, module.device))
     if not sources:
         raise ConfigError(f"This {type(model).__name__} holds no float table. Give the model that was trained.")
     return sources

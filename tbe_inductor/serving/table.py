@@ -5,11 +5,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..errors import ArgumentTypeError, IdError, QuantizationError, ShapeError
 from ..memory import empty_table
-from ..runtime import faults
+from ..modules.placement import PlacedTable
+from ..runtime import cache, faults
 from ..spec import FORMATS, INDEX_DTYPES, TableSpec, check_choice
 from . import checkpoint, formats, pruning
 
@@ -26,32 +27,38 @@ class Loss(NamedTuple):
     relative_error: float  # the L2 norm of the errors over that of the rows
 
 
-class QuantizedTable(nn.Module):
+class QuantizedTable(PlacedTable):
     """Holds uint8 rows as the buffer `weight` and, if the table is pruned, the map from id to row as `row_map`.
 
     A new table is all zeros. `spec` describes it, and changes when its pruning does.
     """
 
-    weight: Tensor
     row_map: Tensor | None
     loss: Loss | None = None  # known to the table that `quantize` made
 
     def __init__(self, spec: TableSpec, device: torch.device | str | None = None, remapping: Tensor | None = None):
-        super().__init__()
+        super().__init__(spec.placement, device)
         check_choice(f"Table {spec.name!r}: dtype", spec.format, FORMATS)
         self.spec = spec
         self.readers: weakref.WeakSet[Any] = weakref.WeakSet()  # each has a `_tables_changed` method
-        self.register_buffer("weight", torch.empty(0, device=device))
+        self.register_buffer("weight", torch.empty(0, device=self._home()))
         self.register_buffer("row_map", None)
         row_map, rows = (None, spec.rows) if remapping is None else self._map_of(remapping)
         self.adopt(self._allocate(rows).zero_(), row_map)
 
     def adopt(self, weight: Tensor, row_map: Tensor | None) -> None:
-        """Takes these tensors as they are. Tied tables adopt the same ones."""
+        """Takes these tensors as they are."""
         self.weight, self.row_map = weight, row_map
         self.spec = self.spec._replace(pruning=pruning.kind_of(row_map))
         for reader in self.readers:
             reader._tables_changed()
+
+    def tied(self, spec: TableSpec) -> "QuantizedTable":
+        """A table over the same tensors, with the name, pooling and padding of `spec`."""
+        table = QuantizedTable(spec, "meta")
+        table.adopt(self.weight, self.row_map)
+        table._device, table.loss = self._device, self.loss
+        return table
 
     def remap(self, remapping: Tensor | None) -> None:
         """Keeps the stored rows, and has id i read row `remapping[i]`, or nothing for -1. None is the identity."""
@@ -92,7 +99,7 @@ class QuantizedTable(nn.Module):
         _refuse_ids(ids, pruned, f"that row of {name} was pruned. Leave it out, or quantise again and keep it")
         formats.check_range(self.spec, values, ids)
         last = stored.diff(append=stored.new_full((1,), -1)) != 0
-        self.weight[stored[last]] = formats.encode(self.spec, values[order[last]])
+        cache.overwrite(self.weight, stored[last], formats.encode(self.spec, values[order[last]]))
 
     def load_rows(self, rows: Tensor, layout: str = "fbgemm") -> None:
         """Overwrites all stored rows with another library's bytes.
@@ -124,6 +131,7 @@ class QuantizedTable(nn.Module):
                     f"Row {part.start + int((~sound).nonzero()[0])} for {name} holds NaN, or a number beyond its "
                     "format's range. Check the layout, or repair the row. The table was not changed."
                 )
+        self.settle(empty=True)
         for part in self.chunks(len(rows)):
             self.weight[part] = converted(part)
 
@@ -133,7 +141,7 @@ class QuantizedTable(nn.Module):
 
     def extra_repr(self) -> str:
         pruned = f", {len(self.weight)} rows stored" if self.spec.pruning else ""
-        return f"{self.spec.rows}, {self.spec.dim}, {self.spec.format}{pruned}"
+        return f"{self.spec.rows}, {self.spec.dim}, {self.spec.format}{pruned}{super().extra_repr()}"
 
     def _stored_rows(self, ids: Tensor) -> Tensor:
         return ids if self.row_map is None else pruning.find(self.row_map, ids.to(self.row_map.device)).to(ids.device)
@@ -153,7 +161,7 @@ class QuantizedTable(nn.Module):
         if low < -1 or high >= (limit := limit or self.spec.rows):
             raise IdError(f"{name} holds {low if low < -1 else high}, but must hold -1 or a row below {limit}.")
         ids = (remapping >= 0).nonzero()[:, 0]
-        return pruning.build(len(remapping), ids, remapping[ids].long()).to(self.weight.device), max(high, 0) + 1
+        return pruning.build(len(remapping), ids, remapping[ids].long()).to(self.device), max(high, 0) + 1
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         faults.synchronise([self.weight])
@@ -169,10 +177,14 @@ class QuantizedTable(nn.Module):
         checkpoint.check_table(self.spec, state, prefix)
         unexpected += sorted(keys - {prefix + key for key in (*checkpoint.header(self.spec), "weight", "row_map")})
         weight, row_map = state[prefix + "weight"], state.get(prefix + "row_map")
-        if not metadata.get("assign_to_params_buffers"):
+        assigned = metadata.get("assign_to_params_buffers", False)
+        if self.weight.is_meta and not assigned:
+            raise checkpoint.refusal(f"table {self.spec.name!r} has no memory to copy into. Pass assign=True")
+        self.settle(empty=True)
+        if not assigned:
             weight = (self.weight if self.weight.shape == weight.shape else self._allocate(len(weight))).copy_(weight)
-            row_map = None if row_map is None else row_map.to(weight.device, copy=True)
-        self.loss = None
+        self.weight, self.loss = weight, None
+        row_map = None if row_map is None else row_map.to(self.device, copy=not assigned)
         return self.adopt(weight, row_map)
 
     def __getstate__(self) -> dict[str, Any]:

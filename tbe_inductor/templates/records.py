@@ -5,6 +5,8 @@ Sizes and addresses travel here and not in the text, so a kernel depends on the 
 
 from typing import NamedTuple
 
+WAYS = 32  # a warp compares a set's tags at once, and they fill one line of a GPU's cache
+
 
 class FeatureRecord(NamedTuple):
     weights: int  # the table's address
@@ -20,6 +22,24 @@ class FeatureRecord(NamedTuple):
     stored_rows: int  # fewer than `rows` if the table is pruned
     row_map: int  # the address of the map from id to stored row; 0 if the table is not pruned
     map_slots: int  # how many (id, row) pairs that map has if it is hashed; 0 if it is an array
+    cache: int  # the address of the table's CacheRecord; 0 if it has none
+    cache_number: int  # tells the launch's caches apart
+
+
+class CacheRecord(NamedTuple):
+    """A table's cache. Way w of set s has entry `s * WAYS + w` of `tags` and `ranks`, and copy `s * used_ways + w`."""
+
+    sets: int
+    used_ways: int  # of each set's WAYS
+    row_bytes: int
+    tags: int  # the address of the int32 stored row that each way holds, or -1
+    ranks: int  # of each way's int64 claim to stay: when it was last used, or how often; 0 if it is free
+    counts: int  # of each stored row's int32 number of uses; 0 under LRU
+    copies: int  # of the rows
+    dirty: int  # whether any of those may be newer than the table's
+    hits: int
+    misses: int
+    evictions: int
 
 
 class TableRecord(NamedTuple):

@@ -9,7 +9,7 @@ import torch
 
 from ..rules.printers import CppPrinter, TritonPrinter
 from ..spec import dtype_name
-from .records import Faults, FeatureRecord, TableRecord
+from .records import WAYS, CacheRecord, Faults, FeatureRecord, TableRecord
 from .variant import Variant
 
 _CPP_TYPES = {
@@ -36,7 +36,9 @@ _environment.filters.update(
     name=dtype_name,
     power_of_two=lambda n: 1 << (n - 1).bit_length(),
 )
-_environment.globals.update(Faults=Faults, FeatureRecord=FeatureRecord, TableRecord=TableRecord)
+_environment.globals.update(
+    WAYS=WAYS, CacheRecord=CacheRecord, Faults=Faults, FeatureRecord=FeatureRecord, TableRecord=TableRecord
+)
 
 
 @functools.cache
@@ -86,6 +88,7 @@ def _summary(variant: Variant) -> list[str]:
         "padding ids": variant.padding,
         "masks": variant.masked,
         "pruned rows": variant.pruned,
+        "cached rows": variant.cached,
         "variable batch sizes": inputs.ragged,
         f"bounds_check={variant.bounds_check}": True,
     }

@@ -51,7 +51,7 @@ class Inputs(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Variant:
-    op: str  # "lookup", "weight_grad" or "update"
+    op: str  # "lookup", "prefetch", "weight_grad" or "update"
     kinds: tuple[Kind, ...]
     inputs: Inputs
     pooled: bool
@@ -59,6 +59,7 @@ class Variant:
     padding: bool
     masked: bool
     pruned: bool
+    cached: bool
     bounds_check: str
     info_B_num_bits: int
 
@@ -75,6 +76,7 @@ class Variant:
             any(table.padding_idx is not None for table in tables),
             inputs.weighted and any(table.masked for table in tables),
             any(table.pruning for table in tables),
+            any(table.placement == "cached" for table in tables),
             max((spec.bounds_check for spec in specs), key=("error", "warn", "ignore").index),
             info_B_num_bits(sum(len(spec.features) for spec in specs)),
         )
@@ -87,6 +89,11 @@ class Variant:
     @property
     def rules(self) -> list[Rule]:
         return list(dict.fromkeys(kind.rule for kind in self.kinds if kind.rule is not None))
+
+    @property
+    def admits(self) -> bool:
+        """Whether the kernel brings its batch's rows into their caches. Other kernels take a row where it is."""
+        return self.cached and self.op in ("lookup", "prefetch")
 
     @property
     def state_slots(self) -> int:
@@ -106,6 +113,7 @@ class Variant:
         finder = {"bag_starts": torch.int64} if inputs.backend == "cpp" else {"b_t_map": torch.int32}
         by_op = {
             "lookup": {"output": inputs.dense_dtype},
+            "prefetch": {},
             "weight_grad": {"grad": inputs.dense_dtype, "output": torch.float32},
             "update": {"grad": inputs.dense_dtype, "tables": torch.int64, "hypers": torch.float64},
         }
@@ -118,6 +126,7 @@ class Variant:
             **by_op[self.op],
             "faults": torch.int64,
             **dict.fromkeys(("T", "bags", "N", "stride")),
+            **({"now": None} if self.admits else {}),
         }
 
 

@@ -74,6 +74,15 @@ def test_bad_options_are_refused(options, error, message):
         tbe.quantize(**{"module": Rig().module, "dtype": "int8", **options})
 
 
+def test_what_a_user_added_to_a_lookup_is_kept_or_refused():
+    rig = Served()
+    rig.source.register_forward_hook(lambda *_: "hooked")
+    call = rig.draw()
+    assert tbe.quantize(rig.source, DTYPES, keep=KEEP)(call.indices, call.offsets) == "hooked"
+    with pytest.raises(ConfigError, match="Scaled has a forward of its own"):
+        tbe.quantize(type("Scaled", (tbe.EmbeddingBags,), {"forward": print})(TABLES), "int8")
+
+
 def test_a_table_can_lose_all_its_rows():
     rig = Served(keep={**KEEP, "hashed": torch.zeros(40, dtype=torch.bool)})
     check(rig, rig.draw())
@@ -112,6 +121,8 @@ def test_a_state_dict_opens_memory_mapped_and_brings_its_pruning(tmp_path, compi
     torch.save(rig.module.state_dict(), tmp_path / "served.pt")
     state = torch.load(tmp_path / "served.pt", mmap=True)
     assert state["format_version"] == 1
+    with pytest.raises(CheckpointError, match="Pass assign=True"):
+        opened.load_state_dict(state)
     with Sizes() as sizes:
         opened.load_state_dict(state, assign=True)
     addresses = {state[f"tables.{name}.weight"].data_ptr() for name in DTYPES}

@@ -1,0 +1,81 @@
+"""What a table's module does about a weight that is in host memory, or has rows in a cache."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _compat
+from ..errors import ConfigError
+from ..memory import home
+from ..runtime import cache
+
+# All tables, by whether they are cached.
+_tables: dict[bool, weakref.WeakSet["PlacedTable"]] = {False: weakref.WeakSet(), True: weakref.WeakSet()}
+
+
+class PlacedTable(nn.Module):
+    """Keeps `weight` on the host when the module moves, and makes it current before torch reads or writes it."""
+
+    weight: Tensor
+    placement = "device"
+
+    def __init__(self, placement: str, device: torch.device | str | None) -> None:
+        super().__init__()
+        self.placement, self._device = placement, torch.empty(0, device=device).device
+        _tables[placement == "cached"].add(self)
+
+    @property
+    def device(self) -> torch.device:
+        """Where the table is looked up."""
+        return self.weight.device if self.placement == "device" or self._device.type == "meta" else self._device
+
+    def settle(self, empty: bool = False) -> None:
+        """Lets the host read `weight`; with `empty`, write it too."""
+        if self.placement != "device":
+            cache.settle(self.weight, empty)
+
+    def extra_repr(self) -> str:
+        return "" if self.placement == "device" else f", placement={self.placement!r}"
+
+    def _home(self) -> torch.device:
+        return home(self.placement, self._device)
+
+    def _claim(self, weight: Tensor) -> None:
+        """A table that is not cached would not see the updates that are made to its twin's cache."""
+        if any(_compat.own_parameters(other).get("weight") is weight for other in _tables[self.placement != "cached"]):
+            raise ConfigError("A cached table can share its weight with cached tables only. Give both one placement.")
+
+    def _apply(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        if self.placement == "device":
+            return super()._apply(convert, recurse)
+        self.settle()
+        example = convert(torch.empty(0, dtype=self.weight.dtype, device=self.device))
+        if example.device != self.device:
+            cache.drop(self.weight)
+        self._device, weight = example.device, self.weight
+
+        def stay(tensor: Tensor) -> Tensor:
+            if self._home() == example.device or (tensor is not weight and tensor is not weight.grad):
+                return convert(tensor)
+            return torch.empty_like(tensor, device="cpu") if tensor.is_meta else tensor.to(example.dtype)
+
+        return super()._apply(stay, recurse)
+
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.settle()
+        super()._save_to_state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.settle(empty=True)
+        super()._load_from_state_dict(*args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.settle()
+        return super().__getstate__()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _tables[self.placement == "cached"].add(self)

@@ -1,0 +1,183 @@
+"""The device's cache of a table that is in host memory.
+
+Kernels probe a cache whenever they read or update a row, so its contents decide where a row is and never what it is.
+A graph therefore need not know of it. It belongs to the table's memory, and is made at the first lookup.
+"""
+
+import functools
+import math
+import threading
+import weakref
+from collections.abc import Callable, Collection
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from .. import _compat
+from ..errors import UsageError
+from ..memory import wait_for_gpu
+from ..meta import check_table
+from ..spec import TableSpec, home_slot
+from ..templates import WAYS, CacheRecord
+from .plan import alignment
+from .ragged import on_device
+
+STATS = ("hits", "misses", "evictions")
+
+_lock = threading.RLock()  # a lookup moves rows, so two threads' lookups take turns
+_caches: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[object, "RowCache"]] = weakref.WeakKeyDictionary()
+
+
+class RowCache:
+    """The tensors behind a `CacheRecord`. It does not hold the table, which would then never be freed."""
+
+    dropped: ClassVar[int] = 0  # caches so far. A plan that is older than the last may have its address.
+
+    @torch.inference_mode(False)
+    def __init__(self, table: TableSpec, weight: Tensor, device: torch.device) -> None:
+        slots = max(1, math.ceil(round(table.cache * len(weight), 6)))
+        sets = -(-slots // WAYS)
+        self.name, self.version, self.dirty = table.name, _compat.version(weight), False
+        self.tags = torch.full((sets, WAYS), -1, dtype=torch.int32, device=device)
+        self.ranks = torch.zeros_like(self.tags, dtype=torch.int64)
+        self.counts = self.tags.new_zeros(len(weight) if table.cache_policy == "lfu" else 0)
+        self.copies = self.tags.new_empty(sets, slots // sets, weight.shape[1], dtype=weight.dtype)
+        addresses = map(Tensor.data_ptr, (self.tags, self.ranks, self.counts, self.copies))
+        record = (sets, slots // sets, self.copies[0, 0].nbytes, *addresses, False, 0, 0, 0)
+        self.record = on_device(CacheRecord._make(record), torch.int64, device)
+        self.address = self.record.data_ptr()
+        self.last_use: Any = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+
+    def stats(self) -> dict[str, int]:
+        record = CacheRecord._make(in_turn([self], self.record.tolist))
+        return {key: getattr(record, key) for key in STATS}
+
+    def follow(self, weight: Tensor) -> None:
+        """Empties the cache if the table has been written to behind its back."""
+        with _lock:
+            if _compat.version(weight) == self.version:
+                return
+            conflict = self.dirty
+            in_turn([self], lambda: self.flush(weight, empty=True))
+        if conflict:
+            raise UsageError(
+                f"Table {self.name!r} was written to while its cache held updated rows, which have now been written "
+                "back over it. Call table_weights() after the last lookup, and repeat the write."
+            )
+
+    def soil(self, dirty: bool = True) -> None:
+        """Until the next flush, an evicted row is written back."""
+        if dirty != self.dirty:
+            self.dirty = dirty
+            self.record[CacheRecord._fields.index("dirty")].fill_(dirty)
+
+    def flush(self, weight: Tensor, empty: bool) -> None:
+        wait_for_gpu(weight)
+        if self.dirty:
+            step = max(1, (1 << 22) // self.copies[0].numel())
+            for tags, copies in zip(self.tags.split(step), self.copies.split(step), strict=True):
+                rows = tags[:, : copies.shape[1]]
+                # The table's values do not change, so its version must not.
+                weight.data[rows[rows != -1].cpu().long() & 0xFFFFFFFF] = copies[rows != -1].cpu()
+            self.soil(False)
+        if empty:
+            self.tags.fill_(-1)
+            self.ranks.zero_()
+        self.version = _compat.version(weight)
+
+
+def find(weight: Tensor) -> RowCache | None:
+    return _caches.get(weight.untyped_storage(), {}).get(_key(weight)) if _is_real(weight) else None
+
+
+def of(table: TableSpec, weight: Tensor, device: torch.device) -> RowCache:
+    """The cache of `weight` on `device`, ready for a launch."""
+    with _lock:
+        if (cache := find(weight)) and cache.tags.device == device:
+            cache.follow(weight)
+            return cache
+        check_table(table, weight, device)
+        alignment([weight])
+        drop(weight)
+        if isinstance(weight, nn.Parameter):
+            _watch_fused_optimizers()
+        return _caches.setdefault(weight.untyped_storage(), {}).setdefault(
+            _key(weight), RowCache(table, weight, device)
+        )
+
+
+def in_turn(caches: Collection[RowCache], work: Callable[[], Any]) -> Any:
+    """Does `work` after all that other threads and CUDA streams have begun to do with these caches."""
+    if not caches:
+        return work()
+    with _lock:
+        device = next(iter(caches)).tags.device
+        if device.type != "cuda":
+            return work()
+        stream = torch.cuda.current_stream(device)
+        for event in {cache.last_use for cache in caches}:
+            stream.wait_event(event)
+        try:
+            return work()
+        finally:
+            event = stream.record_event()
+            for cache in caches:
+                cache.last_use = event
+
+
+def settle(weight: Tensor, empty: bool = False) -> None:
+    """Makes a table in host memory current, for the host to read or, with `empty`, to write."""
+    if torch.compiler.is_dynamo_compiling():
+        raise UsageError("A table in host memory cannot be made current inside a compiled graph. Read it outside.")
+    if cache := find(weight):
+        cache.follow(weight)
+        in_turn([cache], lambda: cache.flush(weight, empty))
+    elif _is_real(weight):
+        wait_for_gpu(weight)
+
+
+def drop(weight: Tensor) -> None:
+    """Gives the cache's memory back."""
+    with _lock:
+        if find(weight):
+            settle(weight)
+            del _caches[weight.untyped_storage()][_key(weight)]
+            RowCache.dropped += 1
+
+
+def overwrite(weight: Tensor, rows: Tensor, values: Tensor) -> None:
+    """Writes rows of a table that no optimizer trains. Only those rows leave its cache."""
+    cache = find(weight)
+
+    def write() -> None:
+        settle(weight)
+        weight[rows] = values
+        if cache:
+            cache.version, wanted = _compat.version(weight), rows.to(cache.tags.device)
+            sets = home_slot(wanted, len(cache.tags))
+            found, way = (cache.tags[sets] == wanted.int()[:, None]).nonzero(as_tuple=True)
+            cache.tags[sets[found], way], cache.ranks[sets[found], way] = -1, 0
+
+    in_turn([cache] if cache else [], write)
+
+
+def _key(weight: Tensor) -> object:
+    return weight.storage_offset(), weight.shape, weight.dtype
+
+
+def _is_real(weight: Tensor) -> bool:
+    return type(weight) in (Tensor, nn.Parameter)
+
+
+@functools.cache
+def _watch_fused_optimizers() -> None:
+    """`torch.optim`'s `fused=True` changes a Parameter and leaves its version alone (2.14)."""
+
+    def note_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if _caches and not torch.compiler.is_compiling():
+            stepped = [p for group in optimizer.param_groups if group.get("fused") for p in group["params"]]
+            torch.autograd.graph.increment_version([p for p in stepped if p.grad is not None and find(p)])
+
+    register_optimizer_step_post_hook(note_step)
