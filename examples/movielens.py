@@ -1,7 +1,8 @@
 """Predicts whether a user rates a movie 4 or more, from the user, the movie, and the user's history.
 
 The data is MovieLens, by GroupLens Research: https://grouplens.org/datasets/movielens/. The model is trained twice
-from the same start, on stock PyTorch modules and, compiled, on tbe-inductor.
+from the same start, on stock PyTorch modules and, compiled, on tbe-inductor. The second is then quantised and pruned
+for serving.
 """
 
 import argparse
@@ -96,8 +97,25 @@ def fit(name: str, model: nn.Module, sparse: torch.optim.Optimizer, data: Data, 
         for optimizer in (sparse, dense):
             optimizer.step()
             optimizer.zero_grad()
-    with torch.no_grad():
-        return auc(model(data.features(data.test)), data.label[data.test])
+    return evaluate(model, data)
+
+
+@torch.no_grad()
+def evaluate(model: nn.Module, data: Data) -> float:
+    return auc(model(data.features(data.test)), data.label[data.test])
+
+
+def serve(model: nn.Module, optimizer: torch.optim.Optimizer, data: Data) -> None:
+    """Prints the tables' size and the AUC at each precision, whole and without the less trained half of the rows."""
+    masks = tbe.serving.keep_masks(model, 0.5, optimizer)
+    print(f"{'served as':<9}{'bytes':>12}{'AUC':>8}{'bytes, pruned':>16}{'AUC':>8}")
+    for dtype in ("fp32", "fp16", "fp8", "int8", "int4", "int2"):
+        line = f"{dtype:<9}"
+        for keep, width in ((None, 12), (masks, 16)):
+            served = tbe.quantize(model, dtype, keep=keep)
+            size = sum(loss.bytes_after for loss in tbe.serving.report(served).values())
+            line += f"{size:>{width},}{evaluate(served, data):8.4f}"
+        print(line, flush=True)
 
 
 def main() -> None:
@@ -125,6 +143,7 @@ def main() -> None:
     model, optimizer = nn.Sequential(fused, head), tbe.optim.RowwiseAdagrad(fused, lr=LR)
     model.compile(fullgraph=True, dynamic=True)
     tbe_auc = fit("tbe-inductor", model, optimizer, data, batches)
+    serve(model, optimizer, data)
     print(f"stock PyTorch AUC {stock_auc:.4f}")
     print(f"test AUC {tbe_auc:.4f}")
 
