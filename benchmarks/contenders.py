@@ -68,6 +68,15 @@ def ours(workload: Workload, scenario: Scenario, device: torch.device) -> list[C
     ]
 
 
+class Loop(nn.Module):
+    def __init__(self, layers: list[nn.Module], dim: int) -> None:
+        super().__init__()
+        self.layers, self.dim = nn.ModuleList(layers), dim
+
+    def forward(self, *inputs: tuple[Tensor, ...]) -> Tensor:
+        return torch.cat([layer(*x) for layer, x in zip(self.layers, inputs, strict=True)], dim=self.dim)
+
+
 def loop(workload: Workload, scenario: Scenario, device: torch.device) -> Contender:
     layer: Any = functools.partial(nn.EmbeddingBag, mode="sum") if scenario.pooled else nn.Embedding
     layers = [
@@ -81,10 +90,7 @@ def loop(workload: Workload, scenario: Scenario, device: torch.device) -> Conten
         bags = offsets[:-1].view(len(layers), -1)
         return [(ids[t], bags[t] - starts[t]) if scenario.pooled else (ids[t],) for t in range(len(layers))]
 
-    def forward(*inputs: tuple[Tensor, ...]) -> Tensor:
-        return torch.cat([layer(*x) for layer, x in zip(layers, inputs, strict=True)], dim=int(scenario.pooled))
-
-    weights = [layer.weight for layer in layers]
+    forward, weights = Loop(layers, int(scenario.pooled)), [layer.weight for layer in layers]
     optimizer = (torch.optim.SparseAdam if scenario.adam else torch.optim.SGD)(weights, lr=LR)
     return Contender("nn loop", False, "adam" if scenario.adam else "sgd", weights, forward, optimizer, by_table)
 

@@ -83,7 +83,7 @@ def _grow(features: list[Feature], effects: schedule.Effects, sizes: Sizes) -> l
     grown = []
     for feature in features:
         feature = with_pooling(feature, claimed, is_sound)
-        feature.trains = feature.result in effects.gets_gradient or not nodes.example(feature.result).requires_grad
+        feature.trains = feature.result in effects.gets_gradient and nodes.may_require_grad(feature.result)
         claimed.update(feature.chain)
         grown.append(feature)
     return grown

@@ -43,7 +43,7 @@ def fuse(program: ExportedProgram) -> ExportedProgram:
 def explain(model: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
     """Says what `backend="tbe"` batches in `model(*args, **kwargs)`, and why it leaves the rest.
 
-    It calls the model once, restores its buffers and the random state, and resets `torch.compile`'s memory.
+    It calls the model once, restores its running statistics and the random state, and resets `torch.compile`'s memory.
     """
     if not callable(model):
         raise ArgumentTypeError(f"explain() takes a model and its arguments, not {type(model).__name__}.")
@@ -56,8 +56,8 @@ def explain(model: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
         batch_lookups(module, {node.name: paths[id(x)] for node, x in placeholders if id(x) in paths}, report)
         return module.forward
 
-    # A float buffer that is not 2-D may be a running statistic; the others are tables, too large to copy.
-    saved = [(buffer, buffer.clone()) for buffer in root.buffers() if buffer.dim() != 2]
+    norms = [module for module in root.modules() if getattr(module, "track_running_stats", False)]
+    saved = [(buffer, buffer.clone()) for norm in norms for buffer in norm.buffers()]
     try:
         with (
             graphs.scratch_compilation(),

@@ -121,7 +121,7 @@ def recognise(node: fx.Node, name_of: Callable[[fx.Node], str]) -> Feature | Ski
     """None if the node is no lookup."""
     op = nodes.name(node)
     if op == "tbe_inductor::stock_lookup":
-        return _ours(node, *node.args)
+        return _ours(node, *node.args)  # type: ignore[arg-type]
     if op not in ("embedding", "embedding_bag", "_embedding_bag", "_embedding_bag_forward_only"):
         return None
     if node.target is torch.nn.functional.embedding or node.target is torch.nn.functional.embedding_bag:

@@ -33,6 +33,7 @@ _RESHAPES = (
     "view reshape view_as reshape_as flatten unflatten squeeze unsqueeze contiguous clone alias _unsafe_view".split()
 )
 CASTS = "to type type_as float half bfloat16 _to_copy".split()
+_SWITCHES = re.compile("^_?(set|enter|exit|push|pop)_|nesting|autocast|stream|event|saved_tensors")
 _READS_SHAPE = re.compile(
     r"size|sym_size|numel|sym_numel|dim|_assert_tensor_metadata|new_(zeros|ones|full|empty)|.*_like"
 )
@@ -77,8 +78,16 @@ def tensor(node: Any) -> Any:
     return found if graphs.is_plain(found) and not node.meta.get("tbe_resized") else None
 
 
+def may_require_grad(node: fx.Node) -> bool:
+    """Export's examples do not say, as a program may be run in either mode."""
+    found = node.meta.get("example_value")
+    if found is None or node.meta.get("tbe_resized"):
+        return True
+    return any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in pytree.tree_leaves(found))
+
+
 def mark_resized(graph: fx.Graph) -> None:
-    """An op such as `squeeze_` changes the example of the node that made the tensor too."""
+    """An op such as `squeeze_` or `detach_` changes the example of the node that made the tensor too."""
     resized = [example(n.args[0]) for n in graph.nodes if name(n) in _RESIZES and _full_name(n).endswith("_")]
     for node in graph.nodes if resized else ():
         node.meta["tbe_resized"] = any(example(node) is other for other in resized)
@@ -169,8 +178,5 @@ def is_movable(node: fx.Node) -> bool:
 
 def switches_mode(node: fx.Node) -> bool:
     """Whether the node may turn something such as autograd or autocast on or off for the nodes that follow."""
-    module = str(getattr(node.target, "__module__", ""))
-    is_switch = re.match(
-        r"torch\.(_C$|_C\._functorch|_functorch|amp|autograd|cuda|_dynamo\.variables\.streams)", module
-    )
-    return node.op == "call_function" and (name(node).startswith("streams::") or (not name(node) and bool(is_switch)))
+    called = name(node) or getattr(node.target, "__name__", "")
+    return node.op == "call_function" and bool(_SWITCHES.search(called))

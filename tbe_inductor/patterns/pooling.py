@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Container
 from typing import Any
 
+import torch
 from torch import fx
 
 from ..rules import Rule
@@ -41,11 +42,12 @@ def _through(feature: Feature, node: fx.Node) -> Feature | None:
     op = nodes.name(node)
     if op in ("sum", "mean"):
         return _reduction(grown, node, op, before.dim())
-    if op in ("bmm", "matmul"):
+    has_rows = nodes.same(before.shape[-1:], [dim])
+    if has_rows and op in ("bmm", "matmul"):
         return _product(grown, *node.args) if len(node.args) == 2 and node.args[1] is rows else None
-    if op == "einsum":
+    if has_rows and op == "einsum":
         return _einsum(grown, node, rows)
-    if dim > 1 and _is_transpose(node) and len(users := nodes.readers(node)) == 1:
+    if has_rows and _is_transpose(node) and len(users := nodes.readers(node)) == 1:
         (product,) = users
         if nodes.name(product) in ("bmm", "matmul") and len(product.args) == 2 and product.args[0] is node:
             grown.chain.append(product)
@@ -139,7 +141,7 @@ def _factor(node: fx.Node, op: str, rows: fx.Node, dim: int) -> Factor | None:
     kind, operand = nodes.bind(node, signatures[op]) or (None, None)
     if kind is None or operand is rows or (nodes.written(node) and node.args[0] is not rows):
         return None
-    if isinstance(operand, int | float):
+    if isinstance(nodes.example(operand), int | float | torch.SymInt | torch.SymFloat):
         return Factor(kind, operand, "broadcast")
     if (found := nodes.tensor(operand)) is None:
         return None

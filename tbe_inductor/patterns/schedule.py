@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable
 
-from torch import Tensor, fx
+from torch import fx
 
-from .._compat import pytree
 from . import nodes
 from .features import Feature
 
@@ -20,9 +19,7 @@ class Effects:
             self.region[node] = switches = switches + nodes.switches_mode(node)
         self.gets_gradient: set[fx.Node] = set()
         for node in reversed(graph.nodes):
-            examples = pytree.tree_leaves(nodes.example(node))
-            is_differentiable = any(isinstance(x, Tensor) and x.requires_grad for x in examples)
-            passes_it_on = is_differentiable and not self.gets_gradient.isdisjoint(nodes.readers(node))
+            passes_it_on = nodes.may_require_grad(node) and not self.gets_gradient.isdisjoint(nodes.readers(node))
             if passes_it_on or node.op == "output" or node in self.writes:
                 self.gets_gradient.add(node)
 

@@ -96,6 +96,7 @@ IDIOMS = {
     "flattened first": Idiom(lambda t, x, g: t(x["ids"].view(-1)).view(*x["ids"].shape, -1).sum(1)),
     "3-D": Idiom(lambda t, x, g: t(x["ids"].unsqueeze(1)).sum((1, 2))),
     "weights": Idiom(lambda t, x, g: ((x["weights"] * g).unsqueeze(-1) * t(x["ids"]) * 2).sum(1), options=PADDED),
+    "over the length": Idiom(lambda t, x, g: (t(x["ids"]) / x["ids"].shape[1]).sum(1)),
     "expanded mask": Idiom(_expanded),
     "repeated mask": Idiom(_repeated),
     "mask in place": Idiom(_in_place),
@@ -106,6 +107,9 @@ IDIOMS = {
     "einsum": Idiom(lambda t, x, g: torch.einsum("bl,bld->bd", x["weights"], t(x["ids"]))),
     # Near misses.
     "sequence": Idiom(lambda t, x, g: t(x["ids"]).flatten(1), options=PADDED, per_id=True),
+    "across the batch": Idiom(
+        lambda t, x, g: (x["weights"].T[:1] @ t(x["ids"]).flatten(1)) * x["weights"][:, :1], per_id=True
+    ),
     "amax": Idiom(lambda t, x, g: t(x["ids"]).amax(1), per_id=True),
     "sum of each row": Idiom(lambda t, x, g: t(x["ids"]).tanh().sum(2), per_id=True),
     "filled with one": Idiom(lambda t, x, g: t(x["ids"]).masked_fill(x["mask"][..., None], 1).sum(1), per_id=True),

@@ -91,8 +91,26 @@ def without_grad(m, x):
     return first * second * m.c(x[:, 2])
 
 
+def under_autocast(m, x):
+    first = m.a(x[:, 0])
+    with torch.autocast(x.device.type, torch.bfloat16):
+        second = m.b((x.float() @ torch.eye(3, device=x.device) * 1.01)[:, 0].long() % 9)
+    return first * second
+
+
+def builds_a_module(m, x):
+    return m.a(x[:, 0]) * m.b(nn.Flatten(0)(x[:, 1:2] * torch.LongTensor([1]).to(x.device)))
+
+
 def detached(m, x):
     return m.a(x[:, 0]) * m.b(x[:, 1]).detach()
+
+
+def detached_afterwards(m, x):
+    hidden = m.a(x[:, 0]) + m.b(x[:, 1])
+    output = hidden * 2
+    hidden.detach_()
+    return output
 
 
 def unused(m, x):
@@ -121,7 +139,10 @@ CASES = {
     rewrites_a_piece: ["ab"],
     squeezes_in_place: ["b"],
     without_grad: ["a", "b", "c"],
+    under_autocast: ["a", "b"],
+    builds_a_module: ["ab"],
     detached: ["ab"],
+    detached_afterwards: ["ab"],
     unused: ["a"],
     checkpointed: ["c", "ab"],
     other_batch_sizes: ["abc"],

@@ -1,0 +1,154 @@
+"""Times unmodified PyTorch models under `backend="tbe"`: a loop of nn.EmbeddingBag, a DLRM, and a cold compilation."""
+
+import argparse
+import dataclasses
+import gc
+import itertools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import tbe_inductor as tbe
+
+from . import contenders, measure
+from .contenders import LR, SCENARIOS, Contender
+from .run import Run
+from .workloads import STANDARD, Workload
+
+# The bottom and top MLPs of DLRM, as published for each data set.
+_MLPS = {"kaggle": ([13, 512, 256, 64, 16], [512, 256, 1]), "mlperf": ([13, 512, 256, 128], [1024, 1024, 512, 256, 1])}
+_FLOAT32 = SCENARIOS["float32"]
+
+
+def stock_loop(workload: Workload, device: torch.device, backend: str | None) -> Contender:
+    """The peers' loop, with sparse SGD; or under our back end, with our rowwise Adagrad."""
+    loop: Any = contenders.loop(workload, _FLOAT32, device)
+    for weight in loop.weights:
+        weight.detach().uniform_(-0.01, 0.01)
+    if backend == "tbe":
+        loop.ours, loop.rule, loop.optimizer = True, "rowwise_adagrad", tbe.optim.RowwiseAdagrad(loop.forward, lr=LR)
+    forward = torch.compile(loop.forward, backend=backend, fullgraph=True) if backend else loop.forward
+    return dataclasses.replace(loop, name=backend or "eager", forward=forward)
+
+
+class DLRM(nn.Module):
+    def __init__(self, embeddings: nn.Module, workload: Workload, bottom: list[int], top: list[int]) -> None:
+        super().__init__()
+        vectors = len(workload.rows) + 1
+        self.embeddings, self.bottom = embeddings, _mlp(bottom)
+        self.top = _mlp([bottom[-1] + vectors * (vectors - 1) // 2, *top])[:-1]
+        rows, columns = torch.tril_indices(vectors, vectors, -1)
+        self.pairs = nn.Buffer(rows * vectors + columns)
+
+    def forward(self, dense: Tensor, *features: tuple[Tensor, ...]) -> Tensor:
+        bottom = self.bottom(dense)
+        vectors = torch.cat([bottom, self.embeddings(*features)], dim=1).unflatten(1, (-1, bottom.shape[1]))
+        return self.top(torch.cat([bottom, (vectors @ vectors.mT).flatten(1)[:, self.pairs]], dim=1))
+
+
+def _mlp(widths: Sequence[int]) -> Any:
+    return nn.Sequential(*(m for sizes in itertools.pairwise(widths) for m in (nn.Linear(*sizes), nn.ReLU())))
+
+
+@dataclasses.dataclass
+class WholeModel(Contender):
+    dense_optimizer: Any = None
+
+    def step(self, arguments: Sequence[Any], grad: Tensor) -> None:
+        super().step(arguments, grad[:, :1] / len(grad))
+        self.dense_optimizer.step()
+        self.dense_optimizer.zero_grad()
+
+
+def in_dlrm(loop: Contender, name: str, workload: Workload, device: torch.device) -> Contender:
+    embeddings: Any = getattr(loop.forward, "_orig_mod", loop.forward)
+    model = DLRM(embeddings, workload, *_MLPS[name]).to(device)
+    dense = torch.rand(workload.batch_size, 13, device=device)
+    return WholeModel(
+        **{
+            **vars(loop),
+            "forward": model if loop.name == "eager" else torch.compile(model, backend=loop.name, fullgraph=True),
+            "arguments": lambda *batch: (dense, *loop.arguments(*batch)),
+        },
+        dense_optimizer=torch.optim.SGD([*model.bottom.parameters(), *model.top.parameters()], lr=LR),
+    )
+
+
+def milliseconds(run: Run, task: str, rounds: int) -> dict[str, float]:
+    return {result.contender: result.milliseconds for result in run.time(task, rounds)}
+
+
+def compare(name: str, device: torch.device, rounds: int) -> dict[str, dict[str, float]]:
+    workload = STANDARD[name]
+    run = Run(workload, _FLOAT32, device)
+    batched = stock_loop(workload, device, "tbe")
+    run.contenders = [run.contenders[1], batched]
+    run.verify()
+    times = {task: milliseconds(run, task, rounds) for task in ("lookup", "step")}
+    if name in _MLPS:
+        run.contenders = [batched, *(stock_loop(workload, device, backend) for backend in (None, "inductor"))]
+        run.verify()
+        times["embedding step"] = milliseconds(run, "step", rounds)
+        run.contenders = [in_dlrm(loop, name, workload, device) for loop in run.contenders]
+        times["DLRM step"] = milliseconds(run, "step", rounds)
+    for task, by_contender in times.items():
+        peer = min(time for contender, time in by_contender.items() if contender != "tbe")
+        ratio = by_contender["tbe"] / peer
+        verdict = f"{ratio:.2f}x the module's time" if task in ("lookup", "step") else f"{1 / ratio:.2f}x the speed"
+        print(
+            f"{name}, {task}: {verdict}  ({', '.join(f'{k} {v:.2f} ms' for k, v in by_contender.items())})", flush=True
+        )
+    return times
+
+
+def first_step(backend: str, device: torch.device) -> float:
+    """The seconds that compiling and running a training step of `wide`, with its 128 tables, takes."""
+    workload = STANDARD["wide"]
+    loop = stock_loop(workload, device, backend)
+    arguments = loop.arguments(*(tensor.to(device) for tensor in workload.draw(torch.Generator().manual_seed(0))))
+    grad = torch.randn(workload.batch_size, sum(workload.dims), device=device)
+    return measure.seconds(lambda: loop.step(arguments, grad), device)
+
+
+def cold_compilation(backend: str, device: torch.device) -> float:
+    with tempfile.TemporaryDirectory() as empty:
+        caches = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TMPDIR"), empty)
+        command = [sys.executable, "-m", "benchmarks.stock", "--first-step", backend, "--device", str(device)]
+        return float(subprocess.check_output(command, env={**os.environ, **caches}))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.stock", description=__doc__)
+    parser.add_argument("--workloads", nargs="*", choices=STANDARD, default=list(STANDARD))
+    parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--rounds", type=int, default=21, help="timed calls of each contender")
+    parser.add_argument("--no-compile-time", action="store_true", help="leave the cold compilations out")
+    parser.add_argument("--json", type=Path, help="also write the results to this file")
+    parser.add_argument("--first-step", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.first_step:
+        return print(first_step(args.first_step, args.device))
+
+    results: dict[str, Any] = {"hardware": measure.hardware(args.device), "torch": torch.__version__}
+    print(f"{results['hardware']}; torch {torch.__version__}")
+    for name in args.workloads:
+        results[name] = compare(name, args.device, args.rounds)
+        gc.collect()  # tables and their optimizer hold each other
+    if not args.no_compile_time:
+        seconds = results["cold compilation"] = {b: cold_compilation(b, args.device) for b in ("tbe", "inductor")}
+        print(f"128 tables, cold: {seconds['tbe']:.1f} s, and {seconds['inductor']:.1f} s under stock Inductor")
+    if args.json:
+        args.json.write_text(json.dumps(results, indent=1) + "\n")
+    return None
+
+
+if __name__ == "__main__":
+    main()
