@@ -5,7 +5,9 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import sympy
 import torch
+from torch._inductor import config
 from torch._inductor.codegen.cpp_utils import cexpr
 from torch._inductor.codegen.wrapper import AllocateLine
 from torch._inductor.virtualized import V
@@ -19,6 +21,12 @@ def cpp_sizes(sizes: Sequence[Any]) -> str:
     return "{" + ", ".join(cexpr(V.graph.sizevars.simplify(size)) for size in sizes) + "}"
 
 
+def assumed_equalities() -> list[Any]:
+    """The equations between sizes that tracing relied on. A package checks none of them."""
+    guards = (V.graph.sizevars.simplify(guard.expr) for guard in V.graph.sizevars.shape_env.guards)
+    return [guard for guard in dict.fromkeys(guards) if isinstance(guard, sympy.Eq)]
+
+
 def is_main_graph() -> bool:
     """Whether the graph being compiled is the package's own, and not a branch, a loop's body or folded constants."""
     return not V.graph.is_const_graph and not hasattr(V.graph, "parent")
@@ -29,6 +37,11 @@ def replaceable(source: Any, lowered: Any) -> Any:
     if source.op != "get_attr":
         return lowered
     return V.graph.add_tensor_constant(operator.attrgetter(source.target)(V.graph.module), source.target)
+
+
+def has_tensor_handles() -> bool:
+    """Whether every buffer of the package is a tensor. Under one option some are arrays on the stack."""
+    return not config.aot_inductor.allow_stack_allocation
 
 
 def write_first(wrapper: Any, line: str) -> None:
@@ -74,10 +87,6 @@ def keeping_versions(tensors: Sequence[torch.Tensor]) -> contextlib.AbstractCont
     return torch.autograd._unsafe_preserve_version_counter(tuple(t for t in tensors if not t.is_inference()))
 
 
-def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
-    return model._orig_mod if isinstance(model, torch._dynamo.OptimizedModule) else model
-
-
 @contextlib.contextmanager
 def traced(model: Callable[..., Any], backend: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
     """`model` under Dynamo. Past its limit of recompilations Dynamo would run a frame as it is, unseen by `backend`."""
@@ -87,5 +96,6 @@ def traced(model: Callable[..., Any], backend: Callable[..., Any]) -> Iterator[C
 
     # Dynamo keeps graphs, and what it has learnt of sizes, by code object.
     call.__code__ = call.__code__.replace()
-    with torch._dynamo.config.patch(recompile_limit=1 << 20, accumulated_recompile_limit=1 << 20):
+    limits = torch._dynamo.config.patch(recompile_limit=1 << 20, accumulated_recompile_limit=1 << 20)
+    with limits, torch.compiler.set_stance(force_backend=backend):  # for parts that were compiled on their own
         yield torch.compile(call, backend=backend, dynamic=False)

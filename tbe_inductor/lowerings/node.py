@@ -24,7 +24,7 @@ class GeneratedKernel(ir.ExternKernel):
             arguments = package.admit(variant, arguments)
         if variant.inputs.backend == "cpp":
             require_cpp_toolchain()
-        self.variant, self.launcher, self.call = variant, launcher, V.graph.current_node
+        self.variant, self.launcher = variant, launcher
         self.arguments = pytree.tree_map_only(ir.IRNode, self._buffer, list(arguments))
         leaves = pytree.tree_leaves(self.arguments)
         tensors = [leaf for leaf in leaves if isinstance(leaf, ir.IRNode)]
@@ -46,7 +46,7 @@ class GeneratedKernel(ir.ExternKernel):
 
     def codegen(self, wrapper: Any) -> None:
         if V.graph.cpp_wrapper:
-            package.write_lookup(wrapper, self.call, self.variant, self.arguments)
+            package.write_lookup(wrapper, self.variant, self.arguments)
             return
         wrapper.add_import_once("from tbe_inductor import runtime as tbe_runtime")
         source, backend = render(self.variant), self.variant.inputs.backend

@@ -5,9 +5,8 @@ from typing import Any
 
 import sympy
 import torch
-from torch import fx
 
-from .._compat import V, aot, ir
+from .._compat import V, aot, ir, pytree
 from ..errors import SetupError
 from ..ops import library
 from ..runtime.plan import Location, feature_records
@@ -27,14 +26,16 @@ def admit(variant: Variant, arguments: Sequence[Any]) -> Sequence[Any]:
         )
     if variant.op != "lookup":
         raise SetupError(f"An AOT package can hold lookups, but not their {variant.op}. Export the forward alone.")
+    if not aot.has_tensor_handles():
+        raise SetupError("A lookup cannot check buffers on the stack. Turn off aot_inductor.allow_stack_allocation.")
     spec, batch, weights, output, row_maps = arguments
     node = V.graph.current_node
     sources: Any = node.kwargs.get("row_maps") or library.row_maps_of(node.args[6:])
     return spec, batch, weights, output, list(map(aot.replaceable, sources, row_maps))
 
 
-def write_lookup(wrapper: Any, node: fx.Node, variant: Variant, arguments: Sequence[Any]) -> None:
-    """Defines the kernel and its entry, and calls that. `node` is the op's, and the tensors are Inductor's buffers."""
+def write_lookup(wrapper: Any, variant: Variant, arguments: Sequence[Any]) -> None:
+    """Defines the kernel and its entry, and calls that. The tensors are Inductor's buffers."""
     spec, batch, weights, output, row_maps = arguments
     entry = _entry(variant, spec, weights)
     units = render_entry(entry)
@@ -42,7 +43,8 @@ def write_lookup(wrapper: Any, node: fx.Node, variant: Variant, arguments: Seque
         _define(wrapper, unit)
     aot.let_messages_out(wrapper)
     if aot.is_main_graph():
-        _check_sources(wrapper, node)
+        _check_equalities(wrapper)
+        _check_inputs(wrapper)
         # With no constants loaded, a dense layer that comes before the lookup would crash.
         if isinstance(weights[0], ir.ConstantBuffer):
             aot.write_first(wrapper, f"tbe_check_loaded({literal(entry.stored[0].name)}, {weights[0].get_name()});")
@@ -85,20 +87,30 @@ def _define(wrapper: Any, unit: Unit) -> None:
         wrapper.define_kernel(unit.name, source, gpu=False, cpp_definition=declarations)
 
 
-def _check_sources(wrapper: Any, lookup: fx.Node) -> None:
-    """Checks the package's inputs that reach `lookup` through other ops, as when ids are concatenated.
+def _check_inputs(wrapper: Any) -> None:
+    """Checks the package's inputs that other ops read, which torch trusts to be like the example.
 
-    A package trusts its inputs to be like the example, and the lookup would be handed well-formed nonsense.
+    Otherwise a lookup could be handed well-formed nonsense.
     """
-    pending, sources = [node for node in lookup.all_input_nodes if node.op != "placeholder"], set()
-    while pending:
-        if (node := pending.pop()) not in sources:
-            sources.add(node)
-            pending += node.all_input_nodes
-    names = {node.target for node in sources if node.op == "placeholder"}
-    for position, name in reversed(list(enumerate(V.graph.graph_inputs))):
-        if name in names and name in V.graph.graph_inputs_original:
-            buffer = V.graph.graph_inputs_original[name]
+    nodes = V.graph.module.graph.find_nodes(op="placeholder")
+    for position, node in reversed(list(enumerate(nodes))):
+        results = pytree.tree_leaves([user.meta.get("val") for user in node.users if user.target is not library.lookup])
+        buffer = V.graph.graph_inputs_original.get(node.target)
+        if buffer is not None and any(isinstance(result, torch.Tensor) for result in results):
             dtype = f"aoti_torch_dtype_{dtype_name(buffer.get_dtype())}()"
             layout = f"{aot.cpp_sizes(buffer.get_size())}, {aot.cpp_sizes(buffer.get_stride())}"
-            aot.write_first(wrapper, f'tbe_check_input("Input {position}", {name}, {dtype}, {layout});')
+            aot.write_first(wrapper, f'tbe_check_input("Input {position}", {node.target}, {dtype}, {layout});')
+
+
+def _check_equalities(wrapper: Any) -> None:
+    """Checks how the inputs' sizes are related, as when a dense input has to have the B that offsets imply."""
+    names: dict[sympy.Expr, sympy.Symbol] = {}
+    for position, name in enumerate(V.graph.graph_inputs):
+        buffer = V.graph.graph_inputs_original.get(name)
+        for d, size in enumerate(() if buffer is None else buffer.get_size()):
+            names.setdefault(size, sympy.Symbol(f"inputs[{position}].shape[{d}]", integer=True))
+    for equality in aot.assumed_equalities():
+        may_divide_by_zero = any(not call.args[-1].is_Integer for call in equality.atoms(sympy.Function))
+        if equality.free_symbols <= names.keys() and not may_divide_by_zero:
+            text = " == ".join(str(side.xreplace({s: names[s] for s in side.free_symbols})) for side in equality.args)
+            aot.write_first(wrapper, f"tbe_check_equal({literal(text)}, {aot.cpp_sizes(equality.args)});")

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from .._compat import aot, pytree
+from .._compat import aot, graphs, pytree
 from ..errors import ArgumentTypeError
+from ..patterns import batch_lookups
 from ..spec import check_choice
 from ..templates import render
 from .launches import Launches
@@ -33,7 +34,7 @@ def kernels(model: nn.Module, *args: Any, target: str = "cuda", **kwargs: Any) -
     check_choice("target", target, _BACKENDS)
     if not isinstance(model, nn.Module):
         raise ArgumentTypeError(f"kernels() takes an nn.Module, not {type(model).__name__}. Wrap the call in one.")
-    model = aot.uncompiled(model)
+    model = graphs.uncompiled(model)
     # Detached, so that the backward stays out of any graph that made the arguments.
     args, kwargs = pytree.tree_map_only(Tensor, lambda t: t.detach().requires_grad_(t.requires_grad), (args, kwargs))
     inputs, launches = _tensors((args, kwargs)), Launches(_BACKENDS[target])
@@ -74,6 +75,7 @@ class _Rehearsal(aot.Interceptor):
 
 
 def _batched(graph: fx.GraphModule, inputs: list[Tensor]) -> Callable[..., Any]:
+    batch_lookups(graph)
     return graph.forward
 
 

@@ -1,6 +1,6 @@
 """Which variants the ops of one step launch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,9 +9,9 @@ from torch import Tensor
 from .. import meta
 from ..meta import Batch
 from ..ops import library
-from ..runtime.backward import Submission, connected, named_by
+from ..runtime.backward import Seats, Submission, connected, named_by
 from ..runtime.ragged import concatenate
-from ..runtime.update import Gradient, decode_kinds
+from ..runtime.update import Gradient, decode_kinds, encode_kinds
 from ..spec import Spec
 from ..templates import Inputs, Kind, Variant
 
@@ -22,7 +22,7 @@ class Launches:
     def __init__(self, backend: str) -> None:
         self.backend = backend
         self._immediate: list[tuple[str, Variant]] = []
-        self._submitted: dict[Any, list[Submission]] = {}
+        self._submitted: list[tuple[Gradient, Mapping[Any, Seats]]] = []
 
     def stand_in(self, op: Any, *args: Any) -> Any:
         """Notes a call of `op`, and returns made-up results of the right shapes."""
@@ -51,7 +51,12 @@ class Launches:
     def variants(self) -> Iterator[tuple[str, Variant]]:
         """Updates come last: each optimizer launches one for each set of lookups that share tables."""
         yield from self._immediate
-        for optimizer, submissions in self._submitted.items():
+        by_optimizer: dict[Any, list[Submission]] = {}
+        for gradient, shares in self._submitted:
+            gradient = gradient._replace(kinds=_current_kinds(shares))
+            for optimizer, seats in shares.items():
+                by_optimizer.setdefault(optimizer, []).append(Submission(gradient, seats))
+        for optimizer, submissions in by_optimizer.items():
             for group in connected(submissions):
                 gradients = [submission.gradient for submission in group]
                 dtypes = {gradient.grad.dtype for gradient in gradients}
@@ -63,11 +68,24 @@ class Launches:
         self, spec: Spec, batch: Batch, grad: Tensor, kinds: str, handle: Tensor, members: Tensor | None = None
     ) -> None:
         shares = named_by(int(handle))._shares(kinds, () if members is None else tuple(members.tolist()))
-        for optimizer, seats in shares.items():
-            self._submitted.setdefault(optimizer, []).append(Submission(Gradient(spec, batch, grad, kinds), seats))
+        self._submitted.append((Gradient(spec, batch, grad, kinds), shares))
 
     def _updating(self, gradients: Sequence[Gradient], dtype: torch.dtype) -> Variant:
         batch = gradients[0].batch if len(gradients) == 1 else concatenate([gradient.batch for gradient in gradients])
         kinds = [kind for gradient in gradients for kind in decode_kinds(gradient.spec, gradient.kinds) if kind]
         specs = [gradient.spec for gradient in gradients]
         return Variant.of("update", specs, kinds, Inputs.of(self.backend, batch, dtype))
+
+
+def _current_kinds(shares: Mapping[Any, Seats]) -> str:
+    """A lookup names the rules of the last update, but a group's options or a table's dtype may have changed since."""
+    shapes = {optimizer: [group.shape for group in optimizer._roster._settings()] for optimizer in shares}
+    dtypes, keys = [], []
+    for claims in zip(*shares.values(), strict=True):
+        dtype, key = torch.float32, ""
+        for seat in filter(None, claims):
+            weight = seat.tables[0].weight
+            dtype, key = weight.dtype, seat.optimizer._roster.rule(shapes[seat.optimizer][seat.group], weight).key
+        dtypes.append(dtype)
+        keys.append(key)
+    return encode_kinds(dtypes, keys)

@@ -17,6 +17,7 @@ _SIZES = "std::initializer_list<int64_t>"
 _CHECKS = (
     "void tbe_check_loaded(const char* name, AtenTensorHandle tensor)",
     f"void tbe_check_input(const char* name, AtenTensorHandle tensor, int32_t dtype, {_SIZES} sizes, {_SIZES} strides)",
+    f"void tbe_check_equal(const char* equation, {_SIZES} sides)",
 )
 
 

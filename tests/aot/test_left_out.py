@@ -12,6 +12,9 @@ import pytest
 import torch
 from torch._inductor import aoti_load_package
 
+from benchmarks import package as benchmark
+from benchmarks.contenders import Contender
+from benchmarks.workloads import Workload
 from examples import package as example
 
 from .. import oracle
@@ -110,3 +113,13 @@ def test_a_cpp_program_serves_good_and_bad_batches_from_several_threads(built, t
             np.testing.assert_allclose(list(map(float, answer.split())), expected[number % len(lines)], atol=1e-5)
         else:
             assert answer.startswith("error: indices[1] is 50, but table 'city' has 50 rows")
+
+
+def test_the_benchmark_times_no_wrong_result():
+    workload, generator = Workload([50, 9], [12, 3], [3, 1], 4), torch.Generator()
+    module = benchmark.make_module(workload)
+    right = Contender("right", True, "", module.table_weights(), module)
+    assert list(benchmark.race([right], workload, 1, generator)) == ["right"]
+    wrong = Contender("wrong", True, "", [], lambda *batch: module(*batch) * 1.001)
+    with pytest.raises(SystemExit, match="wrong gives a wrong lookup"):
+        benchmark.race([right, wrong], workload, 1, generator)

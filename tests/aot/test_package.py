@@ -26,6 +26,18 @@ INT32 = (torch.int32, torch.int32)
 SIZES = [[2, 0], [1, 3]]
 
 
+class Stock(nn.Module):
+    """Stock tables with the rows of a module of ours, whose features all get the ids and offsets of the first."""
+
+    def __init__(self, module):
+        super().__init__()
+        tables = zip(module.table_weights(), ("sum", "mean"), strict=True)
+        self.bags = nn.ModuleList([nn.EmbeddingBag.from_pretrained(rows, mode=mode) for rows, mode in tables])
+
+    def forward(self, indices, offsets, weights):
+        return torch.cat([bag(indices, offsets) for bag in self.bags], dim=1)
+
+
 class Model(nn.Module):
     def __init__(self, modules):
         super().__init__()
@@ -35,6 +47,9 @@ class Model(nn.Module):
         outputs = {}
         for name, (indices, offsets, weights, sizes) in batches.items():
             indices = torch.cat([indices[:1], indices[1:]]) + 0 if name == "computed" else indices
+            if name == "joined":  # `weights` is a dense input, of one number for each sample
+                outputs[name] = torch.cat([self.parts["static"](indices, offsets), weights[:, None]], dim=1)
+                continue
             keywords = {} if sizes is None else {"batch_sizes": sizes}
             outputs[name] = self.parts[name](indices, offsets, weights, **keywords)
         return outputs
@@ -54,13 +69,16 @@ class Packaged:
         }
         self.options = {"weighted": {"weighted": True}, "ragged": {"batch_sizes": SIZES, "dtypes": INT32}}
         self.examples = {name: self.draw(name, shortest=2) for name in self.rigs}
+        self.stock = Rig(tables=[tbe.Table(9, 12), tbe.Table(9, 3, pooling="mean")])
+        self.examples["stock"] = Call(torch.tensor([1, 8, 3, 3, 0]), torch.tensor([0, 2, 2]))
+        self.examples["joined"] = dataclasses.replace(self.draw("static", shortest=2), weights=torch.ones(3))
         batches, shapes = self.batches(), torch.export.ShapesCollection()
         for name, (*vectors, _) in batches.items():
             for vector in vectors:
                 if vector is not None and name != "static":
                     shapes[vector] = {0: torch.export.Dim.DYNAMIC}
-        model = Model({name: rig.module for name, rig in self.rigs.items()})
-        program = torch.export.export(model, (batches,), dynamic_shapes=shapes)
+        model = Model({name: rig.module for name, rig in self.rigs.items()} | {"stock": Stock(self.stock.module)})
+        program = tbe.fuse(torch.export.export(model, (batches,), dynamic_shapes=shapes))
         self.path = aoti_compile_and_package(program, package_path=str(path))
         self.package = aoti_load_package(self.path)
 
@@ -101,6 +119,25 @@ def test_any_batch_gives_the_oracles_answer(packaged, name, B, longest):
 @pytest.mark.parametrize("sizes", [SIZES, [[0, 0], [0, 1]], [[0, 0], [0, 0]], [[300, 7], [1, 90]]])
 def test_variable_batch_sizes(packaged, sizes):
     packaged.check("ragged", packaged.draw("ragged", batch_sizes=sizes))
+
+
+@pytest.mark.parametrize(("ids", "starts"), [([8, 0, 4, 4], [0, 1, 1, 3]), ([5], [0]), ([], [0, 0])])
+def test_a_fused_stock_model(packaged, ids, starts):
+    output = packaged.run("stock", Call(torch.tensor(ids).long(), torch.tensor(starts)))
+    offsets = [*starts, *(len(ids) + start for start in starts), 2 * len(ids)]
+    assert_close(output, oracle.lookup(*oracle.terms(packaged.stock.features, 2 * ids, offsets, None, None, True)))
+    with pytest.raises(RuntimeError, match=r"is 9, but table 'parts\.stock\.bags\.0' has 9 rows"):
+        packaged.run("stock", Call(torch.tensor([*ids, 9]), torch.tensor(starts)))
+
+
+@pytest.mark.parametrize("B", [1, 6])
+def test_a_dense_input_must_have_the_batch_size_of_the_offsets(packaged, B):
+    call, dense = packaged.draw("static", B=B), torch.randn(B)
+    output = packaged.run("joined", dataclasses.replace(call, weights=dense))
+    assert_close(output[:, :-1], oracle.lookup(*packaged.rigs["static"].terms(call)))
+    assert_close(output[:, -1], dense.numpy())
+    with pytest.raises(RuntimeError, match=rf"sizes must have .*inputs\[\d+\]\.shape\[0\].* are ({B} and 2|2 and {B})"):
+        packaged.run("joined", dataclasses.replace(call, weights=torch.ones(2)))
 
 
 def test_lookups_of_one_variant_share_the_text_that_is_reviewed(packaged):

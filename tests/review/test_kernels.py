@@ -4,6 +4,7 @@ import functools
 import pytest
 import torch
 from torch import nn
+from torch._inductor.utils import run_and_get_code
 from torch.utils.checkpoint import checkpoint
 
 import tbe_inductor as tbe
@@ -107,14 +108,28 @@ def test_the_text_is_what_a_real_step_hands_to_the_compiler(case, target, monkey
 
 
 def test_the_text_is_in_the_code_that_inductor_writes():
-    from torch._inductor.utils import run_and_get_code
-
     rig = Rig(compiled=True).attach()
     call = rig.draw(shortest=1)
     found = tbe.kernels(rig.forward, call.indices, call.offsets, target="cpu")
     _, (forward, backward) = run_and_get_code(lambda: rig.run(call).sum().backward())
     assert found["lookup"] in forward
     assert found["update"] in backward
+
+
+def test_a_stock_model_gives_the_kernels_of_the_backend():
+    def forward(self, ids):
+        return torch.cat([table(ids) for table in self.tables], dim=1)
+
+    model = Wrapper(forward, tables=nn.ModuleList([nn.EmbeddingBag(23, dim, mode="sum") for dim in (12, 3)]))
+    ids, before = torch.randint(23, (4, 2)), snapshot(model)
+    for _ in range(10):  # more than Dynamo would recompile one function
+        assert list(tbe.kernels(model, ids)) == ["lookup", "table_grads"]
+    tbe.optim.SGD(model)
+    found = tbe.kernels(model, ids, target="cpu")
+    assert_same_bits(snapshot(model), before)
+    assert list(found) == ["lookup", "update"]
+    _, code = run_and_get_code(lambda: torch.compile(model, backend="tbe")(ids).sum().backward())
+    assert all(text in "".join(code) for text in found.values())
 
 
 @pytest.mark.parametrize("in_backward", [True, False])
@@ -144,6 +159,24 @@ def test_nothing_is_changed(in_backward):
         return [output]
 
     rig.train(call, run=look_then_run)  # the outstanding backward updates by its own gradient alone
+
+
+def test_a_part_that_was_compiled_on_its_own_is_not_run():
+    rig = Rig(compiled=True).attach()
+    call, before = rig.draw(shortest=1), snapshot(rig.module, rig.optimizer)
+    model = Wrapper(torch.compiler.disable(lambda self, *batch: self.bags(*batch)), bags=rig.forward)
+    assert list(tbe.kernels(model, call.indices, call.offsets)) == ["lookup", "update"]
+    assert_same_bits(snapshot(rig.module, rig.optimizer), before)
+
+
+def test_the_update_follows_a_change_of_options_or_dtype():
+    late, early = Rig().attach(), Rig()
+    late.module.half()
+    late.optimizer.param_groups[0]["max_norm"] = 1.0
+    early.module.half()
+    early.attach(max_norm=1.0)
+    call = late.draw()
+    assert tbe.kernels(late.module, call.indices, call.offsets) == tbe.kernels(early.module, call.indices, call.offsets)
 
 
 def test_there_is_no_backward_under_no_grad():
