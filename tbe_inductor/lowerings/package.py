@@ -24,6 +24,11 @@ def admit(variant: Variant, arguments: Sequence[Any]) -> Sequence[Any]:
             "An AOT package can hold the C++ kernels only, not the Triton ones. Export the model on the CPU and "
             "without TBE_BACKEND=triton, or serve it on the GPU with torch.compile."
         )
+    if cached := [table.name for table in arguments[0].tables if table.placement == "cached"]:
+        raise SetupError(
+            f"An AOT package cannot hold the cached tables {cached}, as a cache lives in this library's runtime. "
+            'Load their state dict into tables with placement="device", and export those.'
+        )
     if variant.op != "lookup":
         raise SetupError(f"An AOT package can hold lookups, but not their {variant.op}. Export the forward alone.")
     if not aot.has_tensor_handles():
@@ -92,7 +97,7 @@ def _check_inputs(wrapper: Any) -> None:
 
     Otherwise a lookup could be handed well-formed nonsense.
     """
-    nodes = V.graph.module.graph.find_nodes(op="placeholder")
+    nodes = V.graph.graph.find_nodes(op="placeholder")
     for position, node in reversed(list(enumerate(nodes))):
         results = pytree.tree_leaves([user.meta.get("val") for user in node.users if user.target is not library.lookup])
         buffer = V.graph.graph_inputs_original.get(node.target)

@@ -29,7 +29,7 @@ def kernels(model: nn.Module, *args: Any, target: str = "cuda", **kwargs: Any) -
         target: "cuda" for the Triton kernels or "cpu" for the C++ ones, wherever the model is. Nothing is compiled.
 
     Returns:
-        The texts by op: "lookup", "weight_grad", "table_grads" and "update". An op's second text is "lookup_2".
+        The texts by op: "lookup", "prefetch", "weight_grad", "table_grads" and "update". A second is "lookup_2".
     """
     check_choice("target", target, _BACKENDS)
     if not isinstance(model, nn.Module):

@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_table,
         default=[_table("1000000x128")],
         metavar="ROWSxDIM[:OPTION...]",
-        help=f"options are {', '.join(_DTYPES)}, sum, mean and padding (default: 1000000x128)",
+        help=f"options are {', '.join(_DTYPES)}, sum, mean, padding and cached (default: 1000000x128)",
     )
     parser.add_argument(
         "--optimizer",
@@ -64,6 +64,7 @@ def _table(text: str) -> Table:
     size, *words = text.split(":")
     meanings: dict[str, dict[str, Any]] = {name: {"dtype": dtype} for name, dtype in _DTYPES.items()}
     meanings.update(sum={"pooling": "sum"}, mean={"pooling": "mean"}, padding={"padding_idx": 0})
+    meanings.update(cached={"placement": "cached"})
     if not re.fullmatch(r"\d+x\d+", size) or not set(words) <= set(meanings):
         raise argparse.ArgumentTypeError(f"{text!r} is not like 5000x16:mean. The options are {', '.join(meanings)}.")
     try:

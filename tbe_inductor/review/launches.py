@@ -1,7 +1,7 @@
 """Which variants the ops of one step launch."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from ..templates import Inputs, Kind, Variant
 
 
 class Launches:
-    OPS = (library.lookup, library.weight_grad, library.table_grads, library.update)
+    """Stands in for the ops that launch a kernel."""
 
     def __init__(self, backend: str) -> None:
         self.backend = backend
@@ -26,27 +26,7 @@ class Launches:
 
     def stand_in(self, op: Any, *args: Any) -> Any:
         """Notes a call of `op`, and returns made-up results of the right shapes."""
-        spec, batch, rest = Spec.parse(args[4]), Batch(*args[:4]), args[5:]
-        if op is library.update:
-            return self._submit(spec, batch, *rest)
-        if op is library.table_grads:
-            grad, kinds = rest
-            self._immediate.append(("table_grads", self._updating([Gradient(spec, batch, grad, kinds)], grad.dtype)))
-            tables = zip(spec.tables, decode_kinds(spec, kinds), strict=True)
-            return [grad.new_zeros((), dtype=kind.dtype).expand(t.rows, t.dim) for t, kind in tables if kind]
-
-        name, (weights, *trailing) = "lookup" if op is library.lookup else "weight_grad", rest
-        kinds = [Kind.reading(table, weight.dtype) for table, weight in zip(spec.tables, weights, strict=True)]
-        self._immediate.append(
-            (name, Variant.of(name, [spec], kinds, Inputs.of(self.backend, batch, spec.output_dtype)))
-        )
-        if op is library.weight_grad:
-            return torch.zeros_like(batch.indices, dtype=torch.float32)
-        meta.check_tables(spec, weights, library.row_maps_of(trailing))
-        meta.check_batch(spec, batch, weights[0].device)
-        # Not zeros, which a model that normalises would turn into NaNs that its loss refuses.
-        output = batch.indices.new_empty(meta.output_shape(spec, batch), dtype=torch.float32)
-        return output.uniform_(0.01, 0.1).to(spec.output_dtype)
+        return self.OPS[op](self, Spec.parse(args[4]), Batch(*args[:4]), *args[5:])
 
     def variants(self) -> Iterator[tuple[str, Variant]]:
         """Updates come last: each optimizer launches one for each set of lookups that share tables."""
@@ -64,11 +44,44 @@ class Launches:
                 dtype = dtypes.pop() if len(dtypes) == 1 and optimizer._accumulator is None else torch.float32
                 yield "update", self._updating(gradients, dtype)
 
-    def _submit(
+    def _lookup(self, spec: Spec, batch: Batch, weights: Sequence[Tensor], *trailing: Any) -> Tensor:
+        device = meta.device_of(spec, batch, weights)
+        meta.check_tables(spec, weights, library.row_maps_of(trailing), device)
+        meta.check_batch(spec, batch, device)
+        self._note_reading("lookup", spec, batch, weights)
+        # Not zeros, which a model that normalises would turn into NaNs that its loss refuses.
+        output = batch.indices.new_empty(meta.output_shape(spec, batch), dtype=torch.float32)
+        return output.uniform_(0.01, 0.1).to(spec.output_dtype)
+
+    def _prefetch(self, spec: Spec, batch: Batch, weights: Sequence[Tensor], *_: object) -> None:
+        self._note_reading("prefetch", spec, batch, weights)
+
+    def _weight_grad(self, spec: Spec, batch: Batch, weights: Sequence[Tensor], *_: object) -> Tensor:
+        self._note_reading("weight_grad", spec, batch, weights)
+        return torch.zeros_like(batch.indices, dtype=torch.float32)
+
+    def _table_grads(self, spec: Spec, batch: Batch, grad: Tensor, kinds: str) -> list[Tensor]:
+        self._immediate.append(("table_grads", self._updating([Gradient(spec, batch, grad, kinds)], grad.dtype)))
+        tables = zip(spec.tables, decode_kinds(spec, kinds), strict=True)
+        return [grad.new_zeros((), dtype=kind.dtype).expand(table.rows, table.dim) for table, kind in tables if kind]
+
+    def _update(
         self, spec: Spec, batch: Batch, grad: Tensor, kinds: str, handle: Tensor, members: Tensor | None = None
     ) -> None:
         shares = named_by(int(handle))._shares(kinds, () if members is None else tuple(members.tolist()))
         self._submitted.append((Gradient(spec, batch, grad, kinds), shares))
+
+    OPS: ClassVar[dict[Any, Callable[..., Any]]] = {
+        library.lookup: _lookup,
+        library.prefetch: _prefetch,
+        library.weight_grad: _weight_grad,
+        library.table_grads: _table_grads,
+        library.update: _update,
+    }
+
+    def _note_reading(self, op: str, spec: Spec, batch: Batch, weights: Sequence[Tensor]) -> None:
+        kinds = [Kind.reading(table, weight.dtype) for table, weight in zip(spec.tables, weights, strict=True)]
+        self._immediate.append((op, Variant.of(op, [spec], kinds, Inputs.of(self.backend, batch, spec.output_dtype))))
 
     def _updating(self, gradients: Sequence[Gradient], dtype: torch.dtype) -> Variant:
         batch = gradients[0].batch if len(gradients) == 1 else concatenate([gradient.batch for gradient in gradients])

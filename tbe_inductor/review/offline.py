@@ -9,6 +9,8 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
 
+import torch
+
 from ..errors import ConfigError, SetupError
 from ..runtime import loader
 
@@ -53,6 +55,7 @@ def compile_for(architecture: str, step: Callable[[], object]) -> list[Usage]:
         patches.enter_context(mock.patch.object(triton.runtime.driver, "_active", driver))
         patches.enter_context(mock.patch.object(triton.JITFunction, "run", compile_only))
         patches.enter_context(mock.patch.object(loader, "backend_for", return_value="triton"))
+        patches.enter_context(mock.patch.object(torch.version, "hip", None if nvidia else architecture))
         step()
     return list(usages.values())
 

@@ -20,7 +20,7 @@ from ..serving.rig import KEEP, Served
 
 NARROW = (
     tbe.Table(9, 21, name="größe?", pooling="mean", padding_idx=2, dtype=torch.bfloat16),
-    tbe.Table(7, 8, dtype=torch.float16),
+    tbe.Table(7, 8, dtype=torch.float16, placement="host"),
 )
 INT32 = (torch.int32, torch.int32)
 SIZES = [[2, 0], [1, 3]]
@@ -270,14 +270,22 @@ def test_it_runs_where_the_library_is_not_installed(packaged, tmp_path):
         assert_close(output, oracle.lookup(*rig.terms(packaged.examples[name])))
 
 
-def test_the_triton_kernels_are_refused(monkeypatch, tmp_path):
-    monkeypatch.setenv("TBE_BACKEND", "triton")
+@pytest.mark.parametrize(
+    ("backend", "placement", "options", "message"),
+    [
+        ("triton", "device", {}, r"can hold the C\+\+ kernels only"),
+        ("cpp", "cached", {}, r"cannot hold the cached tables \['item'\]"),
+        ("cpp", "device", {"aot_inductor.allow_stack_allocation": True}, r"Turn off aot_inductor\.allow_stack"),
+    ],
+)
+def test_what_a_package_cannot_hold_is_refused(monkeypatch, tmp_path, backend, placement, options, message):
+    monkeypatch.setenv("TBE_BACKEND", backend)
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    rig = Rig()
+    rig = Rig(tables=[tbe.Table(9, 4, name="item", placement=placement)])
     call = rig.draw()
     program = torch.export.export(rig.module, (call.indices, call.offsets))
-    with pytest.raises(Exception, match="An AOT package can hold the C\\+\\+ kernels only"):
-        aoti_compile_and_package(program, package_path=str(tmp_path / "model.pt2"))
+    with pytest.raises(Exception, match=message):
+        aoti_compile_and_package(program, package_path=str(tmp_path / "model.pt2"), inductor_configs=dict(options))
 
 
 def test_the_cpp_wrapper_is_for_packages_only():

@@ -68,6 +68,14 @@ def quantised():
     return Served(), lambda self, i, o: self.bags(i, o, self.scale * torch.ones(len(i))), ["lookup", "weight_grad"]
 
 
+def cached():
+    def forward(self, *batch):
+        self.bags.prefetch(*batch)
+        return self.bags(*batch)
+
+    return Rig(tables=[tbe.Table(9, 4, placement="cached")]).attach(), forward, ["prefetch", "lookup", "update"]
+
+
 def checkpointed():
     def forward(self, *batch):
         return checkpoint(lambda scale: self.bags(*batch).sin() * scale, self.scale, use_reentrant=False)
@@ -86,6 +94,7 @@ def checkpointed():
         accumulated_in_float16,
         two_optimizers,
         quantised,
+        cached,
         checkpointed,
     ],
 )

@@ -49,6 +49,10 @@ def clipped():
     rig.optimizer.clip_grad_norm_(1.0)
 
 
+def cached():
+    step(Rig(tables=[tbe.Table(9, 128, placement="cached")]).attach())
+
+
 def serve(dtypes, **options):
     rig = Rig(tables=[tbe.Table(9, 128, name=dtype) for dtype in dtypes])
     call = rig.draw()
@@ -68,5 +72,5 @@ def requantised():
 
 
 if __name__ == "__main__":
-    cases = (plain, narrow, odd, everything, clipped, fp8, coded, requantised)
+    cases = (plain, narrow, odd, everything, clipped, cached, fp8, coded, requantised)
     print(json.dumps({case.__name__: compile_for(sys.argv[1], case) for case in cases}))

@@ -24,7 +24,8 @@ def cases(request):
 
 def test_every_kernel_compiles_and_has_no_float_atomic(cases):
     usages = [usage for usages in cases.values() for usage in usages]
-    assert {usage.kernel for usage in usages} == {*ROW_READERS, "collect_kernel", "begin_step_kernel"}
+    others = {f"{name}_kernel" for name in ("collect", "begin_step", "list_uses", "admit")}
+    assert {usage.kernel for usage in usages} == ROW_READERS | others
     assert all(usage.registers and not usage.float_atomics for usage in usages)
 
 
@@ -36,5 +37,5 @@ def test_the_main_variants_do_not_spill(cases):
 def test_rows_are_loaded_16_bytes_at_a_time_where_their_width_allows(cases):
     """Integer rows do not allow it: they follow a header of 4 bytes."""
     widths = {case: {u.load_bytes for u in usages if u.kernel in ROW_READERS} for case, usages in cases.items()}
-    expected = {"plain": {16}, "narrow": {16}, "clipped": {16}, "fp8": {16}, "odd": {4}}
+    expected = {"odd": {4}} | {case: {16} for case in ("plain", "narrow", "clipped", "cached", "fp8")}
     assert {case: widths[case] for case in expected} == expected

@@ -39,8 +39,14 @@ def quantised():
     return tbe.quantize(rig.module, dtypes, keep=keep, output_dtype=torch.uint8), rig.draw()
 
 
+def cached():
+    rig = Rig(tables=[tbe.Table(9, 32, placement="cached")])
+    rig.module.register_forward_pre_hook(lambda module, batch: module.prefetch(*batch[:2]))
+    return rig.module.requires_grad_(False), rig.draw()
+
+
 @pytest.mark.parametrize(("target", "suffix"), [("cpu", "cpp"), ("cuda", "py")])
-@pytest.mark.parametrize("case", [plain, full, unpooled, quantised])
+@pytest.mark.parametrize("case", [plain, full, unpooled, quantised, cached])
 def test_generated_source(case, target, suffix):
     (module, call), path = case(), SNAPSHOTS / f"{case.__name__}.{suffix}.expect"
     batch, keywords = (
@@ -66,7 +72,7 @@ def test_every_template_has_text_of_its_own_in_some_snapshot():
     sources = {path.name: path.read_text(encoding="utf-8") for path in Path(templates.__file__).parent.rglob("*.jinja")}
     everything = "".join(sources.values())
     for name, source in sources.items():
-        pieces = [piece.strip() for piece in re.split(r"\{[{%#].*?[}%#]\}|\n", source)]
+        pieces = re.split(r"\{[{%#].*?[}%#]\}", source) + source.splitlines()
         assert any(len(piece) > 20 and piece in pinned and everything.count(piece) == 1 for piece in pieces), name
 
 
