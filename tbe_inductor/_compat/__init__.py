@@ -93,7 +93,7 @@ def submodules(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
 
 
-def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+def own_parameters(module: Any) -> dict[str, Any]:
     return module._parameters
 
 

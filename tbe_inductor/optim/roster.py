@@ -18,7 +18,7 @@ from ..runtime import cache
 from ..runtime.backward import Submission, connected
 from ..runtime.update import Trainee, UpdatePlan
 from . import settings
-from .ownership import Seat, by_weight
+from .ownership import AnyTable, Seat, by_weight
 from .tracing import trace_rule
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class Roster:
         self.lost: list[str] = []  # tables that a newer optimizer has taken
         self._rules: dict[tuple[settings.Shape, int, bool], Rule] = {}
         self._parameters: list[dict[str, Any]] = []
-        self._tied: list[torch.nn.Module] = []
+        self._tied: list[AnyTable] = []
         self._trainees: dict[Hashable, Trainee] = {}
         self._plans: dict[Hashable, UpdatePlan] = {}
         self._snapshot: object = None
@@ -63,11 +63,6 @@ class Roster:
 
     def weights(self) -> list[Tensor]:
         return list(map(operator.itemgetter("weight"), self._parameters))
-
-    def flush(self) -> None:
-        """Makes the Parameters current, for whoever copies them without going through their modules."""
-        for weight in self.weights():
-            cache.settle(weight)
 
     def with_gradients(self) -> list[Seat]:
         grads = list(map(operator.attrgetter("grad"), self.weights()))

@@ -128,6 +128,13 @@ def test_one_set_evicts_as_its_policy_says(device, policy):
         assert stats(rig.module)[0] == hits
 
 
+def test_of_too_many_rows_the_most_used_are_kept(device):
+    rig = placed("cached", "host", device=device)
+    prefetch(rig.module, read(rig, *range(23), 3, 8, 13, 21))
+    prefetch(rig.module, read(rig, 3, 8, 13, 21))
+    assert stats(rig.module) == (8, 23, 0)
+
+
 def test_many_sets_are_nearly_an_ideal_lru():
     ours, ideal = hit_rates(Workload([20_000], [12], [4], 64, zipf=1.05), 0.05, 60)
     assert 0.3 < ideal < 0.9
@@ -157,9 +164,17 @@ def test_prefetch_survives_compilation(device):
         prefetch(rig.module, ahead)
         return output
 
-    call = read(rig, 1, 2)
-    step(call, read(rig, 3, 4, 4))
-    assert stats(rig.module) == (1, 4, 0)
+    rig.attach().backward(read(rig, 1, 2), run=lambda call: [step(call, read(rig, 3, 4, 4, 5, 6))])
+    assert stats(rig.module) == (1, 6, 2)
+    rig.module.table_weights()
+    rig.expect_update()
+
+
+def test_an_aot_package_refuses_a_cached_table():
+    rig = placed("cached", "host")
+    call = rig.draw()
+    with pytest.raises(Exception, match=r"no row cache, which the tables \['a'\] need"):
+        torch._inductor.aoti_compile_and_package(torch.export.export(rig.module, (call.indices, call.offsets)))
 
 
 def test_a_bad_prefetch_raises_and_admits_nothing(device):
@@ -186,10 +201,11 @@ def trained():
         lambda module: module.table_weights()[0],
         lambda module: torch.nn.Sequential(module).state_dict()["0.tables.a.weight"],
         lambda module: copy.deepcopy(module).tables["a"].weight,
+        lambda module: copy.deepcopy(module.tables["a"].owner.optimizer).param_groups[0]["params"][0],
         lambda module: module.double().float().tables["a"].weight,
         lambda module: tbe.quantize(module, "fp32").table_weights()[0],
     ],
-    ids=["table_weights", "state_dict", "deepcopy", "to", "quantize"],
+    ids=["table_weights", "state_dict", "deepcopy", "optimizer", "to", "quantize"],
 )
 def test_whoever_reads_a_table_whole_gets_current_values(reader):
     rig, expected = trained()
