@@ -8,7 +8,6 @@ import torch
 
 from .. import runtime
 from .._compat import V, lowering
-from ..errors import SetupError
 from ..meta import Batch
 from ..ops import library, sparse
 from ..runtime.loader import backend_for
@@ -44,8 +43,6 @@ def _outputs() -> Any:
 
 
 def _reading(op: str, spec: Spec, weights: list[Any], inputs: Inputs) -> Variant:
-    if V.graph.aot_mode and (cached := [table.name for table in spec.tables if table.placement == "cached"]):
-        raise SetupError(f'An AOT package has no row cache, which the tables {cached} need. Use placement="device".')
     kinds = (Kind.reading(table, weight.get_dtype()) for table, weight in zip(spec.tables, weights, strict=True))
     return Variant.of(op, [spec], kinds, inputs)
 

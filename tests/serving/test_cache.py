@@ -170,13 +170,6 @@ def test_prefetch_survives_compilation(device):
     rig.expect_update()
 
 
-def test_an_aot_package_refuses_a_cached_table():
-    rig = placed("cached", "host")
-    call = rig.draw()
-    with pytest.raises(Exception, match=r"no row cache, which the tables \['a'\] need"):
-        torch._inductor.aoti_compile_and_package(torch.export.export(rig.module, (call.indices, call.offsets)))
-
-
 def test_a_bad_prefetch_raises_and_admits_nothing(device):
     rig = placed("cached", "host", device=device)
     for error, call in ((IdError, read(rig, 1, 23)), (OffsetsError, rig.call([1, 2], [9, -7, 0]))):
