@@ -1,4 +1,4 @@
-"""Compiles the Triton kernels for a GPU that is not there: `python -m tests.templates.offline sm_90`.
+"""Compiles the Triton kernels for a GPU that is not there: `python -m tests.templates.offline sm_90 [case ...]`.
 
 Prints what each case's kernels use, as JSON. It needs a process without TRITON_INTERPRET.
 """
@@ -73,4 +73,6 @@ def requantised():
 
 if __name__ == "__main__":
     cases = (plain, narrow, odd, everything, clipped, cached, fp8, coded, requantised)
-    print(json.dumps({case.__name__: compile_for(sys.argv[1], case) for case in cases}))
+    architecture, *names = sys.argv[1:]
+    chosen = [case for case in cases if not names or case.__name__ in names]
+    print(json.dumps({case.__name__: compile_for(architecture, case) for case in chosen}))

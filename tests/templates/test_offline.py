@@ -10,13 +10,17 @@ from tbe_inductor.review.offline import Usage
 
 pytest.importorskip("triton")
 
-ROW_READERS = {"lookup_kernel", "weight_grad_kernel", "sum_chunks_kernel", "update_kernel"}
+
+# Every case for one GPU of each make. NVIDIA's others differ in their last stage only.
+@pytest.fixture(scope="module", params=["sm_90", "gfx942", "sm_80 plain cached fp8", "sm_100 plain cached fp8"])
+def target(request):
+    return request.param.split()
 
 
-@pytest.fixture(scope="module", params=["sm_80", "sm_90", "sm_100", "gfx942"])
-def cases(request):
+@pytest.fixture(scope="module")
+def cases(target):
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.templates.offline", request.param]
+    command = [sys.executable, "-m", "tests.templates.offline", *target]
     result = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return {case: list(map(Usage._make, usages)) for case, usages in json.loads(result.stdout).items()}
@@ -24,8 +28,8 @@ def cases(request):
 
 def test_every_kernel_compiles_and_has_no_float_atomic(cases):
     usages = [usage for usages in cases.values() for usage in usages]
-    others = {f"{name}_kernel" for name in ("collect", "begin_step", "list_uses", "admit")}
-    assert {usage.kernel for usage in usages} == ROW_READERS | others
+    names = {usage.kernel.removesuffix("_kernel") for usage in usages} - {"weight_grad"}
+    assert names == {"lookup", "collect", "begin_step", "sum_chunks", "update", "list_uses", "admit"}
     assert all(usage.registers and not usage.float_atomics for usage in usages)
 
 
@@ -34,8 +38,13 @@ def test_the_main_variants_do_not_spill(cases):
     assert not [(case, usage) for case, usages in main.items() for usage in usages if usage.spilled_bytes]
 
 
-def test_rows_are_loaded_16_bytes_at_a_time_where_their_width_allows(cases):
+def test_rows_are_loaded_16_bytes_at_a_time_where_their_width_allows(cases, target):
     """Integer rows do not allow it: they follow a header of 4 bytes."""
-    widths = {case: {u.load_bytes for u in usages if u.kernel in ROW_READERS} for case, usages in cases.items()}
-    expected = {"odd": {4}} | {case: {16} for case in ("plain", "narrow", "clipped", "cached", "fp8")}
-    assert {case: widths[case] for case in expected} == expected
+    expected = {"plain": 16, "narrow": 16, "clipped": 16, "cached": 16, "odd": 4}
+    amd = target == ["gfx942"]
+    expected["fp8"] = 8 if amd else 16  # 64 lanes share a tile of 512 bytes
+    readers = {"lookup_kernel", "weight_grad_kernel", "update_kernel"}
+    readers |= set() if amd else {"sum_chunks_kernel"}  # it reads only gradients, which Triton 3.6 loads singly there
+    for case in cases.keys() & expected:
+        widths = {usage.load_bytes for usage in cases[case] if usage.kernel in readers}
+        assert widths == {expected[case]}, case
