@@ -1,10 +1,12 @@
 """Table-batched embeddings for torch.compile, as generated and fused kernels."""
 
-from . import errors, lowerings, optim  # noqa: F401 (importing lowerings registers them)
+from . import errors, lowerings, optim, serving, testing  # noqa: F401 (importing lowerings registers them)
 from .errors import Error
 from .modules import EmbeddingBags, Embeddings, check
 from .optim.ownership import dense_parameters
 from .patterns import explain, fuse
+from .review import kernels
+from .serving import quantize
 from .spec import Table
 
 __all__ = [
@@ -17,5 +19,9 @@ __all__ = [
     "errors",
     "explain",
     "fuse",
+    "kernels",
     "optim",
+    "quantize",
+    "serving",
+    "testing",
 ]

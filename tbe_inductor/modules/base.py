@@ -69,8 +69,7 @@ class Lookup(nn.Module):
 
     def cache_stats(self) -> dict[str, int]:
         """The `hits`, `misses` and `evictions` of all lookups and prefetches so far. A miss reads host memory."""
-        found = [cache.stats() for cache in dict.fromkeys(map(caches.find, self.tables._weights())) if cache]
-        return {key: sum(stats[key] for stats in found) for key in caches.STATS}
+        return caches.total_stats(self.tables._weights())
 
     def _prefetch(self, batch: Batch) -> None:
         check_tensors(batch)
@@ -119,9 +118,8 @@ def check(model: nn.Module) -> None:
 
     On a CPU a bad batch raises at once, and this does nothing.
     """
-    faults.synchronise(
-        itertools.chain.from_iterable(m.tables._weights() for m in model.modules() if isinstance(m, Lookup))
-    )
+    tensors = itertools.chain(model.parameters(), model.buffers())  # `backend="tbe"` can make a table of any
+    faults.synchronise(tensor for tensor in tensors if tensor.dim() == 2 and tensor.layout == torch.strided)
 
 
 def check_tensors(batch: Batch) -> None:

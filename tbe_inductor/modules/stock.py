@@ -23,12 +23,12 @@ Stock = nn.Embedding | nn.EmbeddingBag
 _OPTIONS = ("weight", "mode", "padding_idx", "max_norm", "scale_grad_by_freq")
 
 
-def unsupported(module: Stock) -> str | None:
+def unsupported(module: Stock, for_training: bool = True) -> str | None:
     """What keeps our kernels from serving this module, if anything does."""
     reasons = {
         'mode="max"': getattr(module, "mode", None) == "max",
         "max_norm": module.max_norm is not None,
-        "scale_grad_by_freq": module.scale_grad_by_freq,
+        "scale_grad_by_freq": module.scale_grad_by_freq and for_training,
         f"{module.weight.dtype} rows": module.weight.dtype not in FLOAT_DTYPES,
         f"shape {tuple(module.weight.shape)}": not module.weight.numel() or module.weight.shape[-1] > MAX_DIM,
     }
@@ -39,6 +39,11 @@ def table_spec(module: Stock, name: str) -> TableSpec:
     rows, dim = module.weight.shape
     padding_idx = None if module.padding_idx is None else module.padding_idx % rows
     return TableSpec(name, rows, dim, getattr(module, "mode", "sum"), padding_idx)
+
+
+def single_spec(module: nn.Module, table: TableSpec, output_dtype: torch.dtype) -> str:
+    pooled = isinstance(module, nn.EmbeddingBag)
+    return Spec((table,), (FeatureSpec(table.name, 0),), pooled, output_dtype, "error", False).text
 
 
 @dataclasses.dataclass
@@ -70,8 +75,8 @@ class StockTable:
     def attach(self, owner: Any, rule_key: str) -> None:
         if not isinstance(self.module, _Trained):
             vars(self.module)["_tbe"] = _Binding()
-            stock: type = type(self.module)
-            self.module.__class__ = _trained_class(stock)
+            ours: type = _TrainedEmbeddingBag if isinstance(self.module, nn.EmbeddingBag) else _TrainedEmbedding
+            self.module.__class__ = subclass(stock_class(self.module), ours)
         binding = vars(self.module)["_tbe"]
         binding.name, binding.owner, binding.rule_key = self.name, owner, rule_key
         binding.describe(self.module)
@@ -93,8 +98,7 @@ class _Binding:
         self.weight = _compat.own_parameters(module).get("weight")
         self.refusal = unsupported(module)
         if not self.refusal:
-            tables, pooled = (table_spec(module, self.name),), isinstance(module, nn.EmbeddingBag)
-            self.spec = Spec(tables, (FeatureSpec(self.name, 0),), pooled, module.weight.dtype, "error", False).text
+            self.spec = single_spec(module, table_spec(module, self.name), module.weight.dtype)
         _Binding.changes += 1
 
     def _shares(self, kinds: str, members: tuple[int, ...]) -> Mapping[Optimizer, Seats]:
@@ -109,7 +113,6 @@ class _Binding:
 
 class _Trained(nn.Module):
     _tbe: _Binding
-    _stock_class: ClassVar[type]
     weight: Tensor
 
     def _is_training(self) -> bool:
@@ -142,7 +145,7 @@ class _Trained(nn.Module):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A copy or a pickle is the stock module again. An optimizer that is copied along takes it over anew."""
         state = {key: value for key, value in self.__getstate__().items() if key != "_tbe"}
-        return object.__new__, (self._stock_class,), state
+        return object.__new__, (stock_class(self),), state
 
 
 class _TrainedEmbedding(_Trained, nn.Embedding):
@@ -158,8 +161,11 @@ class _TrainedEmbeddingBag(_Trained, nn.EmbeddingBag):
 
 
 @functools.cache
-def _trained_class(stock: type) -> Any:
-    """Ours goes beneath a user's subclass, whose own forward then reaches it through `super()`."""
-    trained = _TrainedEmbeddingBag if issubclass(stock, nn.EmbeddingBag) else _TrainedEmbedding
-    bases = (trained,) if stock in (nn.Embedding, nn.EmbeddingBag) else (stock, trained)
+def subclass(stock: type, ours: type) -> Any:
+    """A class with the name of `stock`. Ours goes beneath a user's subclass, whose forward reaches it by `super()`."""
+    bases = (ours,) if stock in (nn.Embedding, nn.EmbeddingBag) else (stock, ours)
     return type(stock)(stock.__name__, bases, {"__module__": __name__, "_stock_class": stock})
+
+
+def stock_class(module: nn.Module) -> type:
+    return getattr(module, "_stock_class", type(module))

@@ -34,38 +34,41 @@ def _fake(spec: Spec, batch: Batch, grad: Tensor, kinds: str) -> list[Tensor]:
 def _eager(spec: Spec, batch: Batch, grad: Tensor, kinds: str) -> list[Tensor]:
     check_backward(spec, batch, grad)
     table_kinds = decode_kinds(spec, kinds)
-    located = ragged.locate_bags([(spec, batch)])
-    offsets, flat_grad, scales = batch.offsets.long(), grad.reshape(-1), ragged.sample_weights(batch)
+    located, offsets = ragged.locate_bags([(spec, batch)]), batch.offsets.long()
     if not ragged.has_sound_offsets(batch):
         offsets = torch.zeros_like(offsets)  # only on a GPU, where the forward's error is still to be raised
-    bag_of = torch.repeat_interleave(offsets.diff())
-    id_starts = offsets[located["bag_starts"]].tolist()
+    lengths, id_starts = offsets.diff(), offsets[located["bag_starts"]].tolist()
+    bags = torch.repeat_interleave(lengths)
+    sources = (
+        located["row_offsets"][bags] if spec.pooled else torch.arange(len(bags), device=grad.device) * spec.dims[0]
+    )
+    flat_grad, indices = grad.reshape(-1), batch.indices.long()
 
     parts: dict[int, list[tuple[Tensor, Tensor]]] = {}
-    for t, feature in enumerate(spec.features):
-        table = spec.tables[feature.table]
-        if not table_kinds[feature.table]:
+    for feature, start, end in zip(spec.features, id_starts, id_starts[1:], strict=False):
+        table, kind = spec.tables[feature.table], table_kinds[feature.table]
+        if not kind:
             continue
-        position = torch.arange(id_starts[t], id_starts[t + 1], device=grad.device)
-        if table.padding_idx is not None:
-            position = position[batch.indices[position] != table.padding_idx]
-        ids, bag, scale = batch.indices[position].long(), bag_of[position], scales[position]
+        ids, bag, source = indices[start:end], bags[start:end], sources[start:end]
+        scale = None if batch.per_sample_weights is None else batch.per_sample_weights[start:end]
         if table.pooling == "mean":
-            lengths = offsets.diff() if table.reads_padding else bag.bincount()
-            scale = scale / lengths[bag]
-        source = located["row_offsets"][bag] if spec.pooled else position * table.dim
-        kept = (ids >= 0) & (ids < table.rows)
+            pads = table.padding_idx is not None and not table.reads_padding
+            counts = lengths - bag[ids == table.padding_idx].bincount(minlength=len(lengths)) if pads else lengths
+            scale = (1 if scale is None else scale) / counts[bag]
+        kept = (ids >= 0) & (ids < table.rows) & (ids != (-1 if table.padding_idx is None else table.padding_idx))
+        if not kept.all():
+            ids, source, scale = ids[kept], source[kept], None if scale is None else scale[kept]
         windows = flat_grad.unfold(0, table.dim, 1) if len(ids) else flat_grad.new_empty(0, table.dim)
-        values = windows.index_select(0, source[kept]) * scale[kept, None]
-        if table.masked:
-            values.masked_fill_(scale[kept, None] == 0, 0)
-        parts.setdefault(feature.table, []).append((ids[kept], values))
+        values = windows.index_select(0, source)
+        if scale is not None:
+            values = values.float().mul_(scale[:, None])
+            values = values.masked_fill_(scale[:, None] == 0, 0) if table.masked else values
+        parts.setdefault(feature.table, []).append((ids, values.to(kind.dtype)))
 
     grads = []
-    for position_of_table, (table, kind) in enumerate(zip(spec.tables, table_kinds, strict=True)):
-        if kind:
-            ids, values = (torch.cat(tensors) for tensors in zip(*parts[position_of_table], strict=True))
-            grads.append(_sparse(ids, values.to(kind.dtype), table.rows))
+    for position in sorted(parts):
+        all_ids, rows = zip(*parts[position], strict=True)
+        grads.append(_sparse(torch.cat(all_ids), torch.cat(rows) if rows[1:] else rows[0], spec.tables[position].rows))
     return grads
 
 

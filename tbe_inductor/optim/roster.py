@@ -24,7 +24,7 @@ from .tracing import trace_rule
 if TYPE_CHECKING:
     from .fused import FusedOptimizer
 
-_MOST_PLANS = 64
+_SPARE_PLANS = 64  # beyond one for each table, which a loop over stock modules needs
 
 
 class Roster:
@@ -75,7 +75,7 @@ class Roster:
             raise UsageError(
                 f"The tables {dense} got a gradient from outside their lookup, such as a tied layer or a penalty on "
                 "all parameters, which a fused optimizer cannot apply. Use weight_decay=, detach() them there, or "
-                "exclude= them and train them with torch.optim. "
+                "exclude= them and train them with torch.optim. To look rows up, call the module, not F.embedding. "
                 + ("backward() may have changed tables without it." if changed else "No table was changed.")
             )
 
@@ -130,7 +130,7 @@ class Roster:
     def _plan(self, submissions: Sequence[Submission]) -> UpdatePlan:
         key = tuple((gradient.spec, gradient.kinds, gradient.grad.device, seats) for gradient, seats in submissions)
         if key not in self._plans:
-            if len(self._plans) == _MOST_PLANS:
+            if len(self._plans) >= len(self.seats) + _SPARE_PLANS:
                 self._plans.clear()
             trainees = [list(map(self._trainees.get, seats)) for _, seats in submissions]
             self._plans[key] = UpdatePlan([gradient for gradient, _ in submissions], trainees)

@@ -186,7 +186,9 @@ def _unsupported_arguments(call: _Call, chain: list[fx.Node]) -> str | None:
     arguments = [x for x in (call.input, call.weight, call.offsets, call.per_sample_weights) if x is not None]
     if any(nodes.tensor(x) is None for x in (*arguments, chain[-1])):
         return "it works on a tensor that is a subclass, nested, under a torch.func transform, or resized in place"
-    if len({nodes.example(x).device for x in arguments}) > 1:
+    if nodes.example(chain[-1]).dtype == torch.uint8:
+        return "its result is 8-bit codes"
+    if len({nodes.example(x).device for x in (*arguments, chain[-1]) if x is not call.weight}) > 1:
         return "its arguments are on several devices"
     if any(nodes.example(x).dtype not in INDEX_DTYPES for x in (call.input, call.offsets) if x is not None):
         return "its ids or offsets are not int32 or int64"

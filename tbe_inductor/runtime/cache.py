@@ -8,7 +8,7 @@ import functools
 import math
 import threading
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, ClassVar
 
 import torch
@@ -106,6 +106,11 @@ def of(table: TableSpec, weight: Tensor, device: torch.device) -> RowCache:
         return _caches.setdefault(weight.untyped_storage(), {}).setdefault(
             _key(weight), RowCache(table, weight, device)
         )
+
+
+def total_stats(weights: Iterable[Tensor]) -> dict[str, int]:
+    found = [cache.stats() for cache in dict.fromkeys(map(find, weights)) if cache]
+    return {key: sum(stats[key] for stats in found) for key in STATS}
 
 
 def in_turn(caches: Collection[RowCache], work: Callable[[], Any]) -> Any:

@@ -151,5 +151,5 @@ def _describe_offsets(faults: Faults, spec: Spec) -> str:
     return (
         f"offsets[{faults.offset_position}] is {faults.offset_value}, in the bags of "
         f"{spec.label(faults.offset_feature)}, but offsets {problem}. They are the running sum of the bags' lengths; "
-        "pack() builds them, and gives -1 for a feature whose lengths do not add up to its number of ids."
+        "pack() builds them. -1 marks a feature whose own lengths or offsets do not span its ids."
     )

@@ -3,6 +3,7 @@
 Tables say where each bag's feature and output row are. Sizes are known on the host, so nothing here synchronises.
 """
 
+import functools
 import itertools
 from collections.abc import Sequence
 
@@ -35,18 +36,25 @@ def locate_bags(calls: Sequence[tuple[Spec, Batch]]) -> dict[str, Tensor]:
         dense_start += torch.Size(output_shape(spec, batch)).numel()
         id_start += batch.indices.shape[0]
 
-    device, bits = calls[0][1].indices.device, info_B_num_bits(len(bag_starts) - 1)
-    return {"bag_starts": on_device(bag_starts, torch.int64, device), **_by_bag(blocks, bag_starts[-1], bits, device)}
+    device = calls[0][1].indices.device
+    # Sizes tend to repeat from step to step. On a GPU another stream could meet the tables before they are made.
+    return (_cached_tables if device.type == "cpu" else _tables)(tuple(blocks), tuple(bag_starts), device)
 
 
-def _by_bag(blocks: list[tuple[int, ...]], total: int, bits: int, device: torch.device) -> dict[str, Tensor]:
+@torch.inference_mode(False)
+def _tables(blocks: Sequence[tuple[int, ...]], bag_starts: Sequence[int], device: torch.device) -> dict[str, Tensor]:
+    total, bits = bag_starts[-1], info_B_num_bits(len(bag_starts) - 1)
     t, feature_start, start, bags, offset, stride = on_device(blocks, torch.int64, device).unbind(1)
     block, bag = torch.repeat_interleave(bags, output_size=total), torch.arange(total, device=device)
     b = (bag - feature_start.index_select(0, block)) & ((1 << bits) - 1)
     return {
+        "bag_starts": on_device(bag_starts, torch.int64, device),
         "b_t_map": ((t << bits).index_select(0, block) | b).to(torch.int32),
         "row_offsets": (offset - start * stride).index_select(0, block) + bag * stride.index_select(0, block),
     }
+
+
+_cached_tables = functools.lru_cache(maxsize=8)(_tables)
 
 
 def _blocks(spec: Spec, batch: Batch, id_start: int) -> list[list[tuple[int, int, int]]]:
@@ -95,8 +103,8 @@ def has_sound_offsets(batch: Batch) -> bool:
 
 def is_sound(spec: Spec, batch: Batch) -> bool:
     """Whether a lookup of `batch` raises no error. Synchronises."""
-    if not has_sound_offsets(batch) or spec.bounds_check != "error":
-        return has_sound_offsets(batch)
+    if not (sound := has_sound_offsets(batch)) or spec.bounds_check != "error":
+        return sound
     rows = on_device([spec.tables[feature.table].rows for feature in spec.features], torch.int64, batch.indices.device)
     counts = batch.offsets[locate_bags([(spec, batch)])["bag_starts"]].diff()
     return bool(((batch.indices >= 0) & (batch.indices < rows.repeat_interleave(counts))).all())

@@ -1,6 +1,7 @@
 """Makes a model's inference copy."""
 
 import copy
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,11 +13,14 @@ from .. import _compat
 from ..errors import ArgumentTypeError, ConfigError, ShapeError
 from ..modules import EmbeddingBags, Embeddings
 from ..modules.base import Lookup, check
+from ..modules.stock import Stock
 from ..spec import FLOAT_DTYPES, FORMATS, Spec, check_choice
 from . import formats
 from .lookups import QuantizedEmbeddingBags, QuantizedEmbeddings, QuantizedLookup
 from .sources import Source, by_weight, find_sources, float_lookups
+from .stock import stand_in
 from .table import Loss, QuantizedTable
+from .whole import cache_stats, table_weights, tables_of, update_rows
 
 
 @torch.no_grad()
@@ -78,7 +82,14 @@ def quantize(
             memo[id(source.module)] = table
     for _, lookup in float_lookups(module):
         memo[id(lookup)] = _over(lookup, memo, output_dtype)
-    return copy.deepcopy(module, memo).eval()
+    for source in sources:
+        if isinstance(source.module, Stock):
+            stand_in(source.module, memo[id(source.module)], output_dtype, memo)
+    served = copy.deepcopy(module, memo).eval()
+    for method in (table_weights, update_rows, cache_stats):
+        if not hasattr(served, method.__name__):
+            setattr(served, method.__name__, functools.partial(method, served))
+    return served
 
 
 class Report(dict[str, Loss]):
@@ -92,11 +103,7 @@ class Report(dict[str, Loss]):
 
 def report(model: nn.Module) -> Report:
     """For a model that `quantize` returned: each table's bytes before and after, and its error. It is printable."""
-    losses = {
-        path.removeprefix("tables.") if isinstance(model, QuantizedLookup) else path: table.loss
-        for path, table in model.named_modules()
-        if isinstance(table, QuantizedTable) and table.loss
-    }
+    losses = {name: table.loss for name, table in tables_of(model).items() if table.loss}
     if not losses:
         raise ConfigError("No table here was converted from float rows. Give a model as tbe.quantize returned it.")
     return Report(losses)

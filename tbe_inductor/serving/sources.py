@@ -1,5 +1,6 @@
 """The float tables of a model, and the names by which a caller refers to them."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -9,13 +10,15 @@ from torch import Tensor, nn
 from .. import _compat
 from ..errors import ArgumentTypeError, ConfigError
 from ..modules.base import Lookup
+from ..modules.stock import Stock, table_spec, unsupported
 from ..spec import Spec, TableSpec
 from .lookups import QuantizedLookup
+from .stock import QuantizedStock
 
 
 class Source(NamedTuple):
     name: str  # the table's own in a bare lookup, and else its module's path
-    module: nn.Module  # the one that holds `weight`
+    module: Any  # the one that holds `weight`
     spec: TableSpec
     weight: Tensor
     device: torch.device  # where it is looked up
@@ -40,6 +43,15 @@ def find_sources(model: nn.Module) -> list[Source]:
         for module, spec in zip(modules, specs, strict=True):
             module.settle()
             sources.append(Source(table_name(path, spec.name), module, spec, module.weight, module.device))
+    for path, module in model.named_modules():
+        if isinstance(module, Stock) and not isinstance(module, QuantizedStock):
+            name, weight = path or "0", module.weight
+            if reason := unsupported(module, for_training=False):
+                warnings.warn(f"Table {name!r} has {reason}, which is not supported. It stays as it is.", stacklevel=3)
+            elif "weight" not in _compat.own_parameters(module):
+                raise ConfigError(f"Table {name!r} has a computed weight. Remove its parametrization first.")
+            else:
+                sources.append(Source(name, module, table_spec(module, name), weight, weight.device))
     if not sources:
         raise ConfigError(f"This {type(model).__name__} holds no float table. Give the model that was trained.")
     return sources

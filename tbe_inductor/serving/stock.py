@@ -1,0 +1,65 @@
+"""`nn.Embedding` and `nn.EmbeddingBag` over a quantised table."""
+
+import copy
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..modules.stock import Stock, single_spec, stock_class, subclass
+from ..ops.stock import look_up
+from .table import QuantizedTable
+
+
+class QuantizedStock(nn.Module):
+    """Stands in for a stock module, and is called as that is."""
+
+    table: QuantizedTable
+    output_dtype: torch.dtype
+
+    @property
+    def weight(self) -> Tensor:
+        """For a model that reads the rows themselves, as a tied output layer does."""
+        name = self.table.spec.name
+        warnings.warn(f"Reading the weight of table {name!r} decodes all of it, each time.", stacklevel=2)
+        return self.table.decode().to(self.output_dtype)
+
+    def _look_up(self, *arguments: Any) -> Tensor:
+        return look_up(*arguments, self._spec_text, self.table.weight, None, "", self.table.row_map)
+
+    def _tables_changed(self) -> None:
+        self._spec_text = single_spec(self, self.table.spec, self.output_dtype)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _blank, (stock_class(self),), self.__getstate__()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.table.readers.add(self)
+        self._tables_changed()
+
+
+class _Embedding(QuantizedStock, nn.Embedding):  # type: ignore[override]
+    def forward(self, input: Tensor) -> Tensor:
+        return self._look_up(input, None, None, False)
+
+
+class _EmbeddingBag(QuantizedStock, nn.EmbeddingBag):  # type: ignore[override]
+    def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
+        return self._look_up(input, offsets, per_sample_weights, self.include_last_offset)
+
+
+def _blank(stock: type) -> Any:
+    """Pickles name this function."""
+    return object.__new__(subclass(stock, _EmbeddingBag if issubclass(stock, nn.EmbeddingBag) else _Embedding))
+
+
+def stand_in(module: Stock, table: QuantizedTable, output_dtype: torch.dtype, memo: dict[int, Any]) -> None:
+    """Has `deepcopy` with this `memo` give a module over `table`, with all else that `module` has, in its place."""
+    served = memo[id(module)] = _blank(stock_class(module))
+    state = {key: value for key, value in vars(module).items() if key not in ("_tbe", "_compiled_call_impl")}
+    state["_parameters"] = {key: value for key, value in state["_parameters"].items() if key != "weight"}
+    state = copy.deepcopy(state, memo)
+    state["_modules"]["table"] = table
+    served.__setstate__({**state, "output_dtype": output_dtype})
