@@ -1,10 +1,9 @@
 """The private APIs for reading and rewriting the graphs of Dynamo and of `torch.export`."""
 
-import contextlib
 import copy
 import importlib.metadata
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -28,16 +27,6 @@ def reset_inductor() -> None:
     """Frees recorded CUDA graphs, as `torch.compiler.reset()` has Inductor's own back end do."""
     if torch.cuda.is_initialized():
         torch._TorchCompileInductorWrapper("reduce-overhead", None, None).reset()
-
-
-@contextlib.contextmanager
-def scratch_compilation() -> Iterator[None]:
-    """Compilations that neither count towards a function's recompile limit nor make its sizes dynamic later."""
-    torch.compiler.reset()
-    try:
-        yield
-    finally:
-        torch.compiler.reset()
 
 
 def uncompiled(model: Any) -> Any:

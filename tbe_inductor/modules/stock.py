@@ -4,9 +4,11 @@ Such a module keeps its Parameter and its state dict, and gets a subclass whose 
 guards on the class, so a graph is never run for a module that has changed hands since it was compiled.
 """
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -73,6 +75,11 @@ class StockTable:
         return self.module._tbe.rule_key if isinstance(self.module, _Trained) else ""
 
     def attach(self, owner: Any, rule_key: str) -> None:
+        """With no owner, the module is the stock one again."""
+        if owner is None:
+            vars(self.module).pop("_tbe").release()
+            self.module.__class__ = stock_class(self.module)
+            return
         if not isinstance(self.module, _Trained):
             vars(self.module)["_tbe"] = _Binding()
             ours: type = _TrainedEmbeddingBag if isinstance(self.module, nn.EmbeddingBag) else _TrainedEmbedding
@@ -91,14 +98,23 @@ class _Binding:
     changes: ClassVar[int] = 0  # of any binding, so far
 
     def __init__(self) -> None:
-        self.handle = new_handle(self)
+        self.handle, self._hook = new_handle(self), contextlib.ExitStack()
         self._cached: tuple[int, dict[tuple[str, tuple[int, ...]], Mapping[Optimizer, Seats]]] = -1, {}
 
     def describe(self, module: Stock) -> None:
         self.weight = _compat.own_parameters(module).get("weight")
-        self.refusal = unsupported(module)
+        self.refusal, self.dtype = unsupported(module), module.weight.dtype
+        self._hook.close()
+        if self.weight is not None and self.weight.requires_grad:
+            # A pass in which the module is never called would otherwise go by unchecked.
+            self._hook.callback(self.weight.register_post_accumulate_grad_hook(_refuser(self)).remove)
         if not self.refusal:
             self.spec = single_spec(module, table_spec(module, self.name), module.weight.dtype)
+        _Binding.changes += 1
+
+    def release(self) -> None:
+        self.owner = None
+        self._hook.close()
         _Binding.changes += 1
 
     def _shares(self, kinds: str, members: tuple[int, ...]) -> Mapping[Optimizer, Seats]:
@@ -111,6 +127,16 @@ class _Binding:
         return cached[kinds, members]
 
 
+def _refuser(binding: _Binding) -> Callable[[Tensor], None]:
+    reference = weakref.ref(binding)  # the collector cannot see through a tensor's hooks
+
+    def refuse(weight: Tensor) -> None:
+        if weight.grad is not None and (alive := reference()):
+            alive.owner.optimizer._roster.refuse_dense_gradients(changed=False)
+
+    return refuse
+
+
 class _Trained(nn.Module):
     _tbe: _Binding
     weight: Tensor
@@ -120,6 +146,8 @@ class _Trained(nn.Module):
         weight, binding = self.weight, self._tbe
         if not torch.is_grad_enabled() or weight is not binding.weight or _compat.is_exporting():
             return False
+        if weight.dtype != binding.dtype:  # converted through `.data`
+            binding.describe(self)  # type: ignore[arg-type]
         if binding.refusal:
             raise ConfigError(f"Table {binding.name!r} now has {binding.refusal}, which its optimizer cannot train.")
         _compat.guard_parameter(weight)

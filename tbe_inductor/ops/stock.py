@@ -1,7 +1,6 @@
 """From the arguments of `nn.Embedding` and `nn.EmbeddingBag` to those of `lookup`."""
 
 import itertools
-import typing
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import _compat
-from ..errors import ArgumentTypeError, ShapeError
+from ..errors import ArgumentTypeError, OffsetsError, ShapeError
 from ..meta import Batch
 from ..meta.checks import known
 from ..runtime.ragged import on_device
@@ -17,34 +16,35 @@ from ..spec import INDEX_DTYPES, Spec, dtype_name
 from . import autograd, library
 
 
-def pack_features(ids: Sequence[Tensor], offsets: Sequence[Tensor | None], bags: Sequence[int]) -> list[Tensor]:
-    """`[indices, offsets]` of features that each have their own: with a last offset, without, or None for equal bags.
+def pack_features(
+    ids: Sequence[Tensor], offsets: Sequence[Tensor | None], bags: Sequence[int], lengths: Sequence[int]
+) -> list[Tensor]:
+    """`[indices, offsets]` of features that have offsets of their own, with or without the last, or bags of one length.
 
     Features of one form are handled together, so the number of torch calls does not grow with the number of features.
     """
-    counts = list(map(Tensor.numel, ids))
+    starts, device = [0, *itertools.accumulate(map(Tensor.numel, ids))], ids[0].device
     sizes = [None if own is None else own.numel() for own in offsets]
-    starts, device = [0, *itertools.accumulate(counts)], ids[0].device
     ends = []  # of the bags, as [features, B]
     for first, end in _runs(list(zip(bags, sizes, strict=True))):
-        B, size = bags[first], sizes[first]
-        bounds = _column(starts[first : end + 1], device)
-        start, count = bounds[:-1], bounds.diff(dim=0)
+        B, size, bounds = bags[first], sizes[first], _column(starts[first : end + 1], device)
+        if known(B == 0) and known(starts[end] > starts[first]):
+            raise OffsetsError(f"A lookup has {starts[end] - starts[first]} ids, but its offsets make no bag of them.")
+        start = bounds[:-1]
         if size is None:
             ends.append(
-                torch.addcmul(
-                    start, count // typing.cast(int, torch.sym_max(B, 1)), torch.arange(1, B + 1, device=device)
-                )
+                torch.addcmul(start, _column(lengths[first:end], device), torch.arange(1, B + 1, device=device))
             )
             continue
-        own = torch.cat(offsets[first:end]).view(end - first, size)  # type: ignore[arg-type]
+        count, own = bounds.diff(dim=0), torch.cat(offsets[first:end]).view(end - first, size)  # type: ignore[arg-type]
+        own = torch.cat([own, count], dim=1)
         # A wrong end would hand ids to the neighbouring feature. Spoilt offsets make the lookup raise instead.
-        unsound = torch.cat([own[:, :1], own[:, B:] - count], dim=1).any(1, keepdim=True)
-        ends.append(torch.where(unsound, -1, torch.cat([own[:, 1:B], count], dim=1)[:, :B] + start))
+        sound = (own[:, :1] == 0) & (own.narrow(1, B, 1) == count)
+        ends.append(torch.where(sound, own.narrow(1, 1, B) + start, -1))
     return [torch.cat(list(ids)), torch.cat([ends[0].new_zeros(1), *(part.reshape(-1) for part in ends)])]
 
 
-def _column(sizes: list[int], device: torch.device) -> Tensor:
+def _column(sizes: Sequence[int], device: torch.device) -> Tensor:
     if torch.compiler.is_compiling():  # they may be symbolic
         return torch.cat([torch.full((1, 1), size, dtype=torch.int64, device=device) for size in sizes])
     return on_device(sizes, torch.int64, device)[:, None]
@@ -56,7 +56,7 @@ def _runs(forms: list[tuple[Any, ...]]) -> list[tuple[int, int]]:
     return list(itertools.pairwise([0, *itertools.accumulate(len(list(run)) for _, run in itertools.groupby(keys))]))
 
 
-def _fake_pack(ids: Sequence[Tensor], offsets: Sequence[Tensor | None], bags: Sequence[int]) -> list[Tensor]:
+def _fake_pack(ids: Sequence[Tensor], offsets: Sequence[Tensor | None], bags: Sequence[int], _: object) -> list[Tensor]:
     dtype = torch.int64 if any(own.dtype == torch.int64 for own in ids) else torch.int32
     indices = ids[0].new_empty(torch.sym_sum([own.numel() for own in ids]), dtype=dtype)
     return [indices, ids[0].new_empty(torch.sym_sum([*bags, 1]), dtype=torch.int64)]
@@ -76,7 +76,9 @@ def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any] | 
 
 
 # These two stay calls in Inductor's output: it would generate a loop for each feature, and take long to compile them.
-pack = _define("pack(Tensor[] ids, Tensor?[] offsets, SymInt[] bags) -> Tensor[]", pack_features, _fake_pack)
+pack = _define(
+    "pack(Tensor[] ids, Tensor?[] offsets, SymInt[] bags, SymInt[] lengths) -> Tensor[]", pack_features, _fake_pack
+)
 join_handles = _define(
     "join_handles(Tensor[] handles) -> Tensor", torch.stack, lambda handles: handles[0].new_empty(len(handles))
 )

@@ -72,9 +72,16 @@ def find_tables(modules: Any) -> list[AnyTable]:
         for path, child in module.named_modules(prefix=str(position) if len(modules) > 1 else ""):
             if isinstance(child, EmbeddingTable):
                 found.append(child)
-            elif isinstance(child, Stock):
+            elif isinstance(child, Stock) and _is_trainable(child):
                 found.append(StockTable(child, path or str(position)))
     return list(dict.fromkeys(found))
+
+
+def _is_trainable(module: Stock) -> bool:
+    """A table that could not be fused needs no `exclude=` while it is frozen."""
+    if "weight" not in _compat.own_parameters(module):  # computed, or quantised
+        return any(parameter.requires_grad for parameter in module.parameters())
+    return module.weight.requires_grad or not unsupported(module)
 
 
 def by_weight(tables: Iterable[AnyTable]) -> list[list[AnyTable]]:

@@ -62,7 +62,21 @@ class Roster:
             seat.weight.grad = None
 
     def weights(self) -> list[Tensor]:
-        return list(map(operator.itemgetter("weight"), self._parameters))
+        try:
+            return list(map(operator.itemgetter("weight"), self._parameters))
+        except KeyError:
+            names = [seat.name for seat, own in zip(self.seats, self._parameters, strict=True) if "weight" not in own]
+            raise UsageError(
+                f"The weights of the tables {names} are now computed, and cannot be updated in place. Call the "
+                "optimizer's release(), and construct another with exclude=."
+            ) from None
+
+    def release(self) -> None:
+        for seat in self.seats:
+            for table in seat.tables:
+                if table.owner is seat:
+                    table.attach(None, "")
+                    self.lost.append(table.name)
 
     def with_gradients(self) -> list[Seat]:
         grads = list(map(operator.attrgetter("grad"), self.weights()))
@@ -75,7 +89,8 @@ class Roster:
             raise UsageError(
                 f"The tables {dense} got a gradient from outside their lookup, such as a tied layer or a penalty on "
                 "all parameters, which a fused optimizer cannot apply. Use weight_decay=, detach() them there, or "
-                "exclude= them and train them with torch.optim. To look rows up, call the module, not F.embedding. "
+                "train them with torch.optim: release() this optimizer, and construct another with exclude=. To look "
+                "rows up, call the module, not F.embedding. "
                 + ("backward() may have changed tables without it." if changed else "No table was changed.")
             )
 

@@ -1,6 +1,8 @@
 """The pass: finds the lookups of a graph, and batches them."""
 
+import functools
 import logging
+import re
 from collections.abc import Callable
 
 from torch import fx
@@ -8,6 +10,7 @@ from torch import fx
 from .._compat import graphs
 from ..spec import Spec
 from . import layout, nodes, schedule
+from .effects import Effects
 from .features import Feature, Skipped, recognise
 from .pooling import with_pooling
 from .report import Report
@@ -23,22 +26,22 @@ def batch_lookups(module: fx.GraphModule, paths: dict[str, str] | None = None, r
     paths = {node.name: graphs.source_path(node) for node in module.graph.find_nodes(op="placeholder")} | (paths or {})
     report = report or Report()
     for child in module.modules():
-        if isinstance(child, fx.GraphModule) and _rewrite(
-            child.graph, lambda weight: _table_name(weight, paths), report
-        ):
+        if isinstance(child, fx.GraphModule):
+            _rewrite(child.graph, functools.partial(_table_name, paths), report)
             child.recompile()
     if report.fused or report.skipped:
         log.info("%s", report)
 
 
-def _table_name(weight: fx.Node, paths: dict[str, str]) -> str:
+def _table_name(paths: dict[str, str], weight: fx.Node) -> str:
     while weight.name not in paths and weight.all_input_nodes:  # rows that are computed go by their source
         weight = weight.all_input_nodes[0]
-    return paths.get(weight.name, weight.name).removesuffix(".weight")
+    outer = re.sub("_(true|false)_branch$", "", weight.name)
+    return paths.get(outer, outer).removesuffix(".weight")
 
 
-def _rewrite(graph: fx.Graph, name_of: Callable[[fx.Node], str], report: Report) -> bool:
-    nodes.mark_resized(graph)
+def _rewrite(graph: fx.Graph, name_of: Callable[[fx.Node], str], report: Report) -> None:
+    nodes.follow_writes(graph)
     features = []
     for node in graph.nodes:
         found = recognise(node, name_of)
@@ -50,9 +53,9 @@ def _rewrite(graph: fx.Graph, name_of: Callable[[fx.Node], str], report: Report)
             tables = zip(node.args[5], Spec.parse(node.args[4]).tables, strict=True)
             report.add([(name_of(weight), f"batched by its module, as {table.name!r}") for weight, table in tables])
     if not features:
-        return False
+        return
 
-    effects, original = schedule.Effects(graph), set(graph.nodes)
+    effects, original = Effects(graph), set(graph.nodes)
     input_sizes = Sizes(graph).including(graph.find_nodes(op="placeholder"))
     features = _grow(features, effects, input_sizes)
     for batch in schedule.batches(features, effects):
@@ -69,20 +72,14 @@ def _rewrite(graph: fx.Graph, name_of: Callable[[fx.Node], str], report: Report)
     for node in reversed(graph.nodes):
         if not node.users and (node not in original or node in chains or _is_view(node)):
             graph.erase_node(node)
-    return True
 
 
-def _grow(features: list[Feature], effects: schedule.Effects, sizes: Sizes) -> list[Feature]:
+def _grow(features: list[Feature], effects: Effects, sizes: Sizes) -> list[Feature]:
     """Extends each feature over its pooling, and notes whether a gradient can reach it."""
-
-    def is_sound(feature: Feature) -> bool:
-        known = sizes.including(feature.inputs)
-        return effects.is_whole(feature) and all(map(known.has, (*feature.shape, *nodes.example(feature.result).shape)))
-
     claimed: set[fx.Node] = set()
     grown = []
     for feature in features:
-        feature = with_pooling(feature, claimed, is_sound)
+        feature = with_pooling(feature, claimed, effects, sizes)
         feature.trains = feature.result in effects.gets_gradient and nodes.may_require_grad(feature.result)
         claimed.update(feature.chain)
         grown.append(feature)
@@ -99,4 +96,4 @@ def _describe(feature: Feature, lookup: layout.Lookup) -> str:
     words = [kind + spec.pooling if feature.is_pooled else "a row for each id"]
     words += ["written into its cat"] * any(feature in run.features for run in lookup.runs)
     words += ["fused update"] * bool(feature.table.rule and feature.trains)
-    return ", ".join(words)
+    return "; ".join([", ".join(words), *feature.notes])

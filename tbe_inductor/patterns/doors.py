@@ -8,7 +8,7 @@ import torch
 from torch import fx, nn
 from torch.export import ExportedProgram
 
-from .._compat import graphs
+from .._compat import aot, graphs
 from ..errors import ArgumentTypeError
 from ..ops import stock
 from .batching import batch_lookups
@@ -43,7 +43,7 @@ def fuse(program: ExportedProgram) -> ExportedProgram:
 def explain(model: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
     """Says what `backend="tbe"` batches in `model(*args, **kwargs)`, and why it leaves the rest.
 
-    It calls the model once, restores its running statistics and the random state, and resets `torch.compile`'s memory.
+    It calls the model once, and restores its running statistics and the random state.
     """
     if not callable(model):
         raise ArgumentTypeError(f"explain() takes a model and its arguments, not {type(model).__name__}.")
@@ -60,10 +60,10 @@ def explain(model: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
     saved = [(buffer, buffer.clone()) for norm in norms for buffer in norm.buffers()]
     try:
         with (
-            graphs.scratch_compilation(),
+            aot.traced(model, collect) as traced,
             torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized())),
         ):
-            torch.compile(model, backend=collect)(*args, **kwargs)
+            traced(*args, **kwargs)
     finally:
         for buffer, values in saved:
             buffer.data.copy_(values)

@@ -26,6 +26,7 @@ class Factor(NamedTuple):
     op: str  # "mul", "div", "drop" where the operand is true, or "keep" only there
     operand: Any  # a node or a number
     fit: str  # how it comes to the ids' shape: "broadcast", "reshape", or "column" to broadcast its first column
+    shape: tuple[Any, ...]  # of the ids at this step
 
 
 @dataclasses.dataclass(eq=False)
@@ -35,12 +36,13 @@ class Feature:
     table: Table
     ids: fx.Node
     chain: list[fx.Node]
-    shape: tuple[Any, ...]  # in which the ids meet their factors
+    shape: tuple[Any, ...]  # of the ids where they are pooled
     pooled_dims: tuple[int, ...] = ()  # of `shape`, along which a bag lies, if there are no offsets
     offsets: fx.Node | None = None
     has_last_offset: bool = False
     factors: tuple[Factor, ...] = ()
     trains: bool = True  # False if no gradient can come back to it
+    notes: tuple[str, ...] = ()  # for the report
 
     @property
     def result(self) -> fx.Node:
@@ -154,8 +156,8 @@ def _ours(node: fx.Node, ids: Any, offsets: Any, scales: Any, last: bool, text: 
 def _feature(table: Table, call: _Call, chain: list[fx.Node]) -> Feature:
     if call.mode is None and table.spec.padding_idx is not None:
         table = table._replace(spec=table.spec._replace(reads_padding=True))
-    factors = () if call.per_sample_weights is None else (Factor("mul", call.per_sample_weights, "reshape"),)
     shape, pooled_dims = tuple(nodes.example(call.input).shape), (1,) if call.mode and call.offsets is None else ()
+    factors = () if call.per_sample_weights is None else (Factor("mul", call.per_sample_weights, "reshape", shape),)
     return Feature(table, call.input, chain, shape, pooled_dims, call.offsets, bool(call.include_last_offset), factors)
 
 

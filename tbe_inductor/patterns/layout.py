@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from . import nodes
+from .effects import Effects
 from .features import Feature
-from .schedule import Effects
 
 
 class Run(NamedTuple):
@@ -34,7 +34,8 @@ class Lookup:
 
 def pieces(join: fx.Node) -> tuple[list[fx.Node], int]:
     """The tensors of a `cat` or a `stack`, and its dimension; no tensors if it is another node."""
-    found = nodes.bind(join, lambda tensors, dim=0: (tensors, dim)) if nodes.name(join) in ("cat", "stack") else None
+    default = {"cat": 0, "stack": 0, "hstack": 1}.get(nodes.name(join))
+    found = None if default is None else nodes.bind(join, lambda tensors, dim=default: (tensors, dim))
     if (
         not found
         or nodes.tensor(join) is None
@@ -97,8 +98,7 @@ def _runs(features: list[Feature], effects: Effects, has_size: Callable[[Any], b
         pending = [feature.result]
         for view in pending:
             pending += [user for user in view.users if nodes.is_reshape(user, view)]
-        later_writes = [written for writer, written in effects.writes.items() if writer not in feature.chain]
-        if nodes.memory(pending).isdisjoint(set().union(*later_writes)):
+        if set(feature.chain).issuperset(effects.writers(pending)):
             region = effects.region[feature.result]
             views.update({view: feature for view in pending if effects.region.get(view) == region})
 

@@ -7,7 +7,6 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
@@ -33,7 +32,6 @@ _RESHAPES = (
     "view reshape view_as reshape_as flatten unflatten squeeze unsqueeze contiguous clone alias _unsafe_view".split()
 )
 CASTS = "to type type_as float half bfloat16 _to_copy".split()
-_SWITCHES = re.compile("^_?(set|enter|exit|push|pop)_|nesting|autocast|stream|event|saved_tensors")
 _READS_SHAPE = re.compile(
     r"size|sym_size|numel|sym_numel|dim|_assert_tensor_metadata|new_(zeros|ones|full|empty)|.*_like"
 )
@@ -86,9 +84,37 @@ def may_require_grad(node: fx.Node) -> bool:
     return any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in pytree.tree_leaves(found))
 
 
-def mark_resized(graph: fx.Graph) -> None:
-    """An op such as `squeeze_` or `detach_` changes the example of the node that made the tensor too."""
-    resized = [example(n.args[0]) for n in graph.nodes if name(n) in _RESIZES and _full_name(n).endswith("_")]
+def is_in_place(node: fx.Node) -> bool:
+    """Whether the operation's name says that it writes to its first argument."""
+    full = _full_name(node)
+    return (full.endswith("_") and not full.endswith("__")) or bool(_AUGMENTED.fullmatch(full.strip("_")))
+
+
+def is_idle_dropout(node: fx.Node) -> bool:
+    """As in eval mode. It returns its input."""
+
+    def is_idle(input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False) -> bool:
+        return training is False or p == 0
+
+    return name(node) == "dropout" and bool(bind(node, is_idle))
+
+
+def follow_writes(graph: fx.Graph) -> None:
+    """After `a.mul_(b)`, has the graph use that node for `a`, as export does. Also marks the examples that lie.
+
+    An op such as `squeeze_` or `detach_` changes the example of the node that made the tensor too.
+    """
+    resized = []
+    for node in filter(is_in_place, graph.nodes):
+        target = node.args[0] if node.args else None
+        if name(node) in _RESIZES:
+            resized.append(example(target))
+        elif (
+            isinstance(target, fx.Node)
+            and name(node) in ("mul", "div", "masked_fill")
+            and example(node) is example(target)
+        ):
+            target.replace_all_uses_with(node, node.__lt__)
     for node in graph.nodes if resized else ():
         node.meta["tbe_resized"] = any(example(node) is other for other in resized)
 
@@ -117,6 +143,7 @@ def is_reshape(node: fx.Node, source: fx.Node) -> bool:
         reshapes = all(part is None or part is ... or isinstance(part, int | slice) for part in index)
     else:
         reshapes = op in (*_RESHAPES, *CASTS, "select", "slice") and "memory_format" not in node.kwargs
+        reshapes |= is_idle_dropout(node)
     return (
         reshapes
         and (before.dtype, before.device) == (after.dtype, after.device)
@@ -128,55 +155,10 @@ def readers(node: fx.Node) -> list[fx.Node]:
     """The users of the node's values, and not just of its shape."""
 
     def reads(user: fx.Node) -> bool:
-        if name(user) in ("expand_as", "view_as", "reshape_as", "type_as"):
+        if name(user) in ("expand_as", "view_as", "reshape_as", "type_as", "to"):
             return user.args[0] is node
         if name(user) == "getattr":
             return user.args[1] not in ("shape", "dtype", "device", "ndim")
         return not (_READS_SHAPE.fullmatch(name(user)) and user.args[:1] == (node,))
 
     return list(filter(reads, node.users))
-
-
-def memory(nodes: Any) -> set[int | None]:
-    """The storages behind a node, or a structure of them."""
-    examples = pytree.tree_leaves([example(node) for node in pytree.tree_leaves(nodes)])
-    return {graphs.storage_of(found) for found in examples if isinstance(found, Tensor)}
-
-
-def written(node: fx.Node) -> set[int | None]:
-    """The storages that the node may write to."""
-    if not node.op.startswith("call"):
-        return set()
-    full, schemas = _full_name(node), graphs.schemas(node.target)
-    first = memory(node.args[:1])
-    if not full or re.search("batch_norm|instance_norm", full) or (not schemas and _renorms(node)):
-        return memory(node.all_input_nodes)
-    if (full.endswith("_") and not full.endswith("__")) or _AUGMENTED.fullmatch(full.strip("_")):
-        return first or memory(node.all_input_nodes)
-    if schemas and all(schema.is_mutable for schema in schemas):
-        return memory(node.all_input_nodes)
-    if getattr(node.target, "__module__", None) == "torch.nn.functional":  # `inplace` may be positional
-        return memory(node.all_input_nodes) & memory(node)
-    return memory(node.kwargs.get("out"))
-
-
-def _renorms(node: fx.Node) -> bool:
-    if node.target not in (torch.nn.functional.embedding, torch.nn.functional.embedding_bag):
-        return False
-    return inspect.signature(node.target).bind(*node.args, **node.kwargs).arguments.get("max_norm") is not None
-
-
-def is_movable(node: fx.Node) -> bool:
-    """Whether the node gives the same result wherever its inputs are the same, and does nothing else."""
-    if not node.op.startswith("call"):
-        return True
-    op = getattr(torch.ops.aten, name(node), None) if name(node).isidentifier() else None
-    overloads = [getattr(op, overload) for overload in op.overloads()] if graphs.schemas(op) else []  # type: ignore[union-attr]
-    draws = "dropout" in name(node) or any(torch.Tag.nondeterministic_seeded in o.tags for o in overloads)
-    return bool(name(node)) and not draws and name(node) != "gumbel_softmax" and not written(node)
-
-
-def switches_mode(node: fx.Node) -> bool:
-    """Whether the node may turn something such as autograd or autocast on or off for the nodes that follow."""
-    called = name(node) or getattr(node.target, "__name__", "")
-    return node.op == "call_function" and bool(_SWITCHES.search(called))

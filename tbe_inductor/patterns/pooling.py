@@ -2,179 +2,136 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Container
+from collections.abc import Container
 from typing import Any
 
-import torch
 from torch import fx
 
 from ..rules import Rule
 from ..spec import FLOAT_DTYPES
 from . import nodes
+from .effects import Effects
+from .factors import factor_of
 from .features import Factor, Feature
+from .sizes import Sizes
 
 
-def with_pooling(feature: Feature, claimed: Container[fx.Node], is_sound: Callable[[Feature], bool]) -> Feature:
+def with_pooling(feature: Feature, claimed: Container[fx.Node], effects: Effects, sizes: Sizes) -> Feature:
     """The feature up to the sum or mean of its rows, if the rows serve nothing else; otherwise as it is."""
-    grown: Feature | None = feature
-    while grown and not grown.is_pooled:
+    if feature.is_pooled:
+        return feature
+    grown = feature
+    while not grown.is_pooled:
         users = nodes.readers(grown.result)
-        grown = _through(grown, users[0]) if len(users) == 1 and users[0] not in claimed else None
-    return grown if grown and _clamps_alike(grown, feature) and is_sound(grown) else feature
+        if len(users) != 1 or users[0] in claimed or not (further := _through(grown, users[0], effects)):
+            reason = f"they are read by {', '.join(user.name for user in users[:3])}"
+            break
+        grown = further
+    else:
+        if not (reason := _obstacle(grown, feature, effects, sizes.including(grown.inputs))):
+            return grown
+    is_sequence = not nodes.same(nodes.product(feature.shape[1:]), 1)
+    return dataclasses.replace(feature, notes=(f"not pooled, as {reason}",) * is_sequence)
 
 
-def _clamps_alike(pooled: Feature, unpooled: Feature) -> bool:
-    """`max_gradient` clamps the gradient of the lookup's output, and only a plain sum hands that on unchanged."""
-    rule = pooled.table.rule
-    is_plain_sum = pooled.factors == unpooled.factors and pooled.table == unpooled.table
-    return not rule or Rule.by_key[rule].max_gradient is None or is_plain_sum
+def _obstacle(pooled: Feature, unpooled: Feature, effects: Effects, sizes: Sizes) -> str:
+    """What keeps the feature's nodes from becoming one that stands where the last of them does."""
+    first, last, rule = pooled.chain[0], pooled.result, pooled.table.rule
+    if effects.region[first] != effects.region[last] or effects.writers(pooled.inputs, first, last):
+        return "its inputs or the grad mode change before the sum"
+    # Only a plain sum hands the gradient on unchanged.
+    if rule and Rule.by_key[rule].max_gradient is not None and (pooled.factors or pooled.table != unpooled.table):
+        return "max_gradient clamps the gradient of each row"
+    shapes = (pooled.shape, nodes.example(last).shape, *(factor.shape for factor in pooled.factors))
+    return "" if all(sizes.has(size) for shape in shapes for size in shape) else "no input has the sizes of its view"
 
 
-def _through(feature: Feature, node: fx.Node) -> Feature | None:
+def _through(feature: Feature, node: fx.Node, effects: Effects) -> Feature | None:
     """Takes in the only reader of the feature's rows."""
     rows, before, after = feature.result, nodes.tensor(feature.result), nodes.tensor(node)
     if after is None or after.dtype not in FLOAT_DTYPES or after.device != before.device:
         return None
-    dim = feature.table.spec.dim
+    dim, op = feature.table.spec.dim, nodes.name(node)
     # The ids' shape is that of their rows, less the last dimension. Rows of width 1 need not keep it.
     shape = tuple(before.shape[:-1] if dim > 1 else before.shape)
     grown = dataclasses.replace(feature, chain=[*feature.chain, node], shape=shape)
-    op = nodes.name(node)
-    if op in ("sum", "mean"):
-        return _reduction(grown, node, op, before.dim())
-    has_rows = nodes.same(before.shape[-1:], [dim])
-    if has_rows and op in ("bmm", "matmul"):
-        return _product(grown, *node.args) if len(node.args) == 2 and node.args[1] is rows else None
-    if has_rows and op == "einsum":
-        return _einsum(grown, node, rows)
-    if has_rows and _is_transpose(node) and len(users := nodes.readers(node)) == 1:
-        (product,) = users
-        if nodes.name(product) in ("bmm", "matmul") and len(product.args) == 2 and product.args[0] is node:
-            grown.chain.append(product)
-            return _product(grown, product.args[1], rows, weights_dim=-2)
+    if nodes.is_reshape(node, rows):
+        return grown if dim == 1 or nodes.same(before.shape[-1:], after.shape[-1:]) else None
+    if order := _permutation(node, rows):
+        users = nodes.readers(node)
+        if len(users) != 1 or nodes.tensor(users[0]) is None or nodes.example(users[0]).dtype not in FLOAT_DTYPES:
+            return None
+        grown.chain.append(users[0])
+        return _pooling(grown, rows, node, order)
     if nodes.same(before.shape, after.shape):
         if op in nodes.CASTS and node.args[0] is rows and after.itemsize > before.itemsize:
             return grown
-        if factor := _factor(node, op, rows, dim):
+        if factor := factor_of(node, rows, shape, effects):
             spec = feature.table.spec._replace(masked=feature.table.spec.masked or factor.op in ("drop", "keep"))
             return dataclasses.replace(grown, table=feature.table._replace(spec=spec), factors=(*grown.factors, factor))
-    keeps_rows = dim == 1 or nodes.same(before.shape[-1:], after.shape[-1:])
-    if nodes.is_reshape(node, rows) and keeps_rows and (not feature.factors or nodes.same(before.shape, after.shape)):
-        return grown
-    return None
+    return _pooling(grown, rows, rows, list(range(before.dim())))
 
 
-def _reduction(feature: Feature, node: fx.Node, op: str, rank: int) -> Feature | None:
-    dims = nodes.bind(node, lambda input, dim, keepdim=False, *, dtype=None: [dim] if isinstance(dim, int) else dim)
-    if not isinstance(dims, list | tuple) or not dims or not all(isinstance(dim, int) for dim in dims) or not rank:
+def _pooling(feature: Feature, rows: fx.Node, operand: fx.Node, order: list[int]) -> Feature | None:
+    """Takes the feature's last node for one that pools `operand`, which is `rows` with its dimensions in `order`."""
+    node, shape, rank = feature.result, nodes.example(rows).shape, len(order)
+    op, weights = nodes.name(node), None
+    if op in ("sum", "mean") and rank:
+        dims = nodes.bind(node, lambda input, dim, keepdim=False, *, dtype=None: [dim] if isinstance(dim, int) else dim)
+        if not isinstance(dims, list | tuple) or not all(isinstance(dim, int) for dim in dims):
+            return None
+        pooled = [order[dim] for dim in dims]
+    elif rank < 2 or not nodes.same(shape[-1], feature.table.spec.dim):
         return None
-    dims = tuple(sorted(dim % rank for dim in dims))
-    if dims[-1] >= len(feature.shape):  # along the row
+    elif op in ("bmm", "matmul") and len(node.args) == 2:
+        # [..., 1, L] @ [..., L, D], or the same transposed.
+        is_first, pooled = node.args[0] is operand, [rank - 2]
+        weights, wanted = node.args[is_first], (*shape[:-1], 1) if is_first else (*shape[:-2], 1, shape[-2])
+        if order != [*range(rank - 2), *((rank - 1, rank - 2) if is_first else (rank - 2, rank - 1))]:
+            return None
+    elif op == "einsum" and operand is rows and (found := _einsum(node, rows)):
+        (weights, pooled), wanted = found, shape[:-1]
+    else:
         return None
+
+    kept = [dim for dim in order if dim not in pooled]
+    if not pooled or max(pooled) >= len(feature.shape) or kept != sorted(kept):
+        return None
+    if weights is not None:
+        if weights is operand or nodes.tensor(weights) is None or not nodes.same(nodes.example(weights).shape, wanted):
+            return None
+        feature.factors += (Factor("mul", weights, "reshape", feature.shape),)
     if op == "mean":
-        if not nodes.known_positive(nodes.product(feature.shape[dim] for dim in dims)):  # torch's mean of none is NaN
+        if not nodes.known_positive(nodes.product(shape[dim] for dim in pooled)):  # torch's mean of nothing is NaN
             return None
         feature.table = feature.table._replace(spec=feature.table.spec._replace(pooling="mean"))
-    return dataclasses.replace(feature, pooled_dims=dims)
+    return dataclasses.replace(feature, pooled_dims=tuple(sorted(pooled)))
 
 
-def _product(feature: Feature, weights: Any, rows: Any, weights_dim: int = -1) -> Feature | None:
-    """`[..., 1, L] @ [..., L, D]`, or the same transposed."""
-    found, shape = nodes.tensor(weights), nodes.example(rows).shape[:-1]
-    if found is None or weights in feature.chain or nodes.tensor(feature.result) is None or not shape:
-        return None
-    if not nodes.same(found.shape, (*shape[:-1], 1, shape[-1]) if weights_dim == -1 else (*shape, 1)):
-        return None
-    factors = (*feature.factors, Factor("mul", weights, "reshape"))
-    return dataclasses.replace(feature, factors=factors, pooled_dims=(len(shape) - 1,))
-
-
-def _einsum(feature: Feature, node: fx.Node, rows: fx.Node) -> Feature | None:
-    """`"bl,bld->bd"`, with any letters, either operand first, and any of the ids' dimensions summed."""
+def _einsum(node: fx.Node, rows: fx.Node) -> tuple[Any, list[int]] | None:
+    """The weights and summed dimensions of `"bl,bld->bd"`, in any letters and with either operand first."""
     equation, *operands = node.args
     operands = list(operands[0]) if len(operands) == 1 and isinstance(operands[0], list | tuple) else operands
-    match = re.fullmatch(r"(\w+),(\w+)->(\w+)", equation.replace(" ", "")) if isinstance(equation, str) else None
-    if not match or operands.count(rows) != 1:
+    match = re.fullmatch(r"([\w.]+),([\w.]+)->([\w.]+)", str(equation).replace(" ", ""))
+    if not match or len(operands) != 2 or operands.count(rows) != 1:
         return None
     own = operands.index(rows)
-    letters, other, weights = match[1 + own], match[2 - own], operands[1 - own]
-    dims = tuple(dim for dim, letter in enumerate(other) if letter not in match[3])
-    kept = "".join(letter for letter in letters if letter in match[3])
-    fits = nodes.tensor(weights) is not None and nodes.same(
-        nodes.example(weights).shape, nodes.example(rows).shape[:-1]
-    )
-    if not (fits and dims and letters[:-1] == other and len(set(letters)) == len(letters)):
+    unnamed = "0123456789"[: nodes.example(rows).dim() - len(match[1 + own].replace("...", ""))]
+    letters, other, result = (match[group].replace("...", unnamed) for group in (1 + own, 2 - own, 3))
+    kept = "".join(letter for letter in letters if letter in result)
+    if letters[:-1] != other or len(set(letters)) != len(letters) or kept != result or result[-1:] != letters[-1]:
         return None
-    if kept != match[3] or kept[-1] != letters[-1]:
+    return operands[1 - own], [dim for dim, letter in enumerate(other) if letter not in result]
+
+
+def _permutation(node: fx.Node, rows: fx.Node) -> list[int] | None:
+    op, order, rest = nodes.name(node), list(range(nodes.example(rows).dim())), node.args[1:]
+    dims: Any = rest[0] if len(rest) == 1 and isinstance(rest[0], list | tuple) else rest
+    if op == "mT" or (op == "getattr" and rest == ("mT",)):
+        op, dims = "transpose", (-2, -1)
+    if op not in ("transpose", "permute") or node.kwargs or not order or not all(isinstance(d, int) for d in dims):
         return None
-    return dataclasses.replace(feature, factors=(*feature.factors, Factor("mul", weights, "reshape")), pooled_dims=dims)
-
-
-def _is_transpose(node: fx.Node) -> bool:
-    """Of the last two dimensions."""
-    op, rank, rest = nodes.name(node), nodes.example(node).dim(), node.args[1:]
-    dims = rest[0] if len(rest) == 1 and isinstance(rest[0], list | tuple) else rest
-    if op == "getattr":
-        return rest == ("mT",)
-    if op not in ("transpose", "permute") or not all(isinstance(dim, int) for dim in dims):
-        return False
-    dims = [dim % rank for dim in dims]
-    return sorted(dims) == [rank - 2, rank - 1] if op == "transpose" else dims == [*range(rank - 2), rank - 1, rank - 2]
-
-
-def _factor(node: fx.Node, op: str, rows: fx.Node, dim: int) -> Factor | None:
-    def is_zero(value: Any) -> bool:
-        if not isinstance(value, fx.Node):
-            return value == 0
-        return nodes.name(value) in ("zeros_like", "zeros", "new_zeros") and len(value.users) == 1
-
-    signatures: dict[str, Callable[..., Any]] = {
-        "mul": lambda input, other: ("mul", other if input is rows else input),
-        "div": lambda input, other: input is rows and ("div", other),
-        "masked_fill": lambda input, mask, value: input is rows and is_zero(value) and ("drop", mask),
-        "where": lambda mask, input, other: (
-            is_zero(other if input is rows else input) and ("keep" if input is rows else "drop", mask)
-        ),
-    }
-    if op not in signatures or (op == "where" and node.op == "call_method"):
-        return None
-    kind, operand = nodes.bind(node, signatures[op]) or (None, None)
-    if kind is None or operand is rows or (nodes.written(node) and node.args[0] is not rows):
-        return None
-    if isinstance(nodes.example(operand), int | float | torch.SymInt | torch.SymFloat):
-        return Factor(kind, operand, "broadcast")
-    if (found := nodes.tensor(operand)) is None:
-        return None
-    if dim == 1 or not found.dim():
-        return Factor(kind, operand, "broadcast")
-    return Factor(kind, operand, "column") if _has_equal_columns(operand) else None
-
-
-def _has_equal_columns(node: Any) -> bool:
-    """Whether a tensor is one column, or copies of one: a mask that was expanded or repeated to the rows' width."""
-    found = nodes.tensor(node)
-    if found is None or not found.dim() or nodes.same(found.shape[-1], 1):
-        return found is not None
-    op, tensors = nodes.name(node), node.all_input_nodes
-    if op in ("expand", "expand_as", "broadcast_to", "repeat", "tile", *nodes.CASTS, "bool", "long", "contiguous"):
-        tensors = node.args[:1]
-    elif op == "repeat_interleave":
-        tensors = [nodes.bind(node, lambda input, repeats, dim, *, output_size=None: None if dim is None else input)]
-    elif op not in (
-        "invert",
-        "bitwise_not",
-        "logical_not",
-        "eq",
-        "ne",
-        "gt",
-        "lt",
-        "ge",
-        "le",
-        "sub",
-        "rsub",
-        "mul",
-        "div",
-    ):
-        return False
-    # With one reader, nothing else can have written to single columns of it.
-    return len(nodes.readers(node)) == 1 and bool(tensors) and all(map(_has_equal_columns, tensors))
+    if op == "permute":
+        return [order[dim] for dim in dims]
+    order[dims[0]], order[dims[1]] = order[dims[1]], order[dims[0]]
+    return order

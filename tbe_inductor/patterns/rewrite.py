@@ -67,9 +67,10 @@ class Rewriter:
             bounds_check="error",
             sparse=any(f.table.sparse and gets_ordinary_gradient(f) for f in features),
         )
-        ids = [self._by_bag(f, self.reshape(f.ids, f.shape) if _is_permuted(f) else f.ids) for f in features]
+        ids = [self._by_bag(f, f.ids) for f in features]
         bags = [self.size(feature.bags) for feature in features]
-        packed = self.call(stock.pack, ids, [feature.offsets for feature in features], bags)
+        lengths = [self.size(nodes.product(f.shape[dim] for dim in f.pooled_dims)) for f in features]
+        packed = self.call(stock.pack, ids, [feature.offsets for feature in features], bags, lengths)
         batch: list[Any] = [self.call(operator.getitem, packed, position) for position in range(2)]
         batch += [self._weights(features), None if by_bag else bags]
         weights, row_maps = [table.weight for table in tables], [table.row_map for table in tables if table.row_map]
@@ -89,7 +90,7 @@ class Rewriter:
     def _by_bag(self, feature: Feature, per_id: fx.Node) -> fx.Node:
         """Flattens a tensor that has an element for each id, with the ids of each bag together."""
         if _is_permuted(feature):
-            per_id = self.call(aten.permute.default, per_id, _bags_first(feature))
+            per_id = self.call(aten.permute.default, self.reshape(per_id, feature.shape), _bags_first(feature))
         return self.reshape(per_id, [nodes.product(feature.shape)])
 
     def _weights(self, features: list[Feature]) -> fx.Node | None:
@@ -107,14 +108,14 @@ class Rewriter:
         return self.call(aten.new_ones.default, like.ids, list(map(self.size, shape)), dtype=torch.float32)
 
     def _weights_of(self, feature: Feature) -> fx.Node:
-        weights = self._ones(feature, feature.shape)
-        for op, operand, fit in feature.factors:
-            if fit != "broadcast":
-                operand = (
-                    self.call(aten.select.int, operand, -1, 0)
-                    if fit == "column"
-                    else self.reshape(operand, feature.shape)
-                )
+        current = feature.factors[0].shape
+        weights = self._ones(feature, current)
+        for op, operand, fit, shape in feature.factors:
+            weights, current = weights if nodes.same(current, shape) else self.reshape(weights, shape), shape
+            if fit == "column":
+                operand = self.call(aten.select.int, operand, -1, 0)
+            elif fit == "reshape":
+                operand = self.reshape(operand, shape)
             if op == "keep":
                 operand = self.call(aten.logical_not.default, operand)
             if op in ("keep", "drop"):

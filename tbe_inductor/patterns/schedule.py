@@ -1,72 +1,62 @@
 """Gathers features into batches, by moving each up to an earlier one where that cannot change a result."""
 
-from collections.abc import Iterable
-
 from torch import fx
 
 from . import nodes
+from .effects import Effects, is_repeatable, memory
 from .features import Feature
 
 
-class Effects:
-    """All that ties a graph's nodes to their places, beside their arguments. Dynamo's graphs are not functional."""
-
-    def __init__(self, graph: fx.Graph) -> None:
-        self.writes = {node: written for node in graph.nodes if (written := nodes.written(node))}
-        self.region: dict[fx.Node, int] = {}  # within one, autograd and autocast stay on or off
-        switches = 0
-        for node in graph.nodes:
-            self.region[node] = switches = switches + nodes.switches_mode(node)
-        self.gets_gradient: set[fx.Node] = set()
-        for node in reversed(graph.nodes):
-            passes_it_on = nodes.may_require_grad(node) and not self.gets_gradient.isdisjoint(nodes.readers(node))
-            if passes_it_on or node.op == "output" or node in self.writes:
-                self.gets_gradient.add(node)
-
-    def overwrites(self, sources: Iterable[fx.Node], after: fx.Node, before: fx.Node) -> bool:
-        """Whether a node between these two may write to the memory of `sources`."""
-        between = [written for writer, written in self.writes.items() if after < writer < before]
-        return bool(between) and not nodes.memory(list(sources)).isdisjoint(set().union(*between))
-
-    def is_whole(self, feature: Feature) -> bool:
-        """Whether the feature's nodes can be replaced by one that stands where the last of them does."""
-        first, last = feature.chain[0], feature.result
-        return self.region[first] == self.region[last] and not self.overwrites(feature.inputs, first, last)
+class _Blocked(Exception):
+    """Says why a feature cannot join a batch."""
 
 
 def batches(features: list[Feature], effects: Effects) -> list[list[Feature]]:
     """Afterwards no node that reads a feature's result comes before the result of the last feature of its batch."""
-    results = {feature.result for feature in features}
+    results = {feature.result: feature for feature in features}
     found: list[list[Feature]] = []
     for feature in sorted(features, key=lambda feature: feature.result):
+        reason = None
         for batch in found:
-            if moves := _moves(feature, batch, results, effects):
-                for node in reversed(moves):
-                    batch[-1].result.append(node)
-                batch.append(feature)
-                break
+            try:
+                moves = _moves(feature, batch, results, effects)
+            except _Blocked as blocked:
+                reason = blocked
+                continue
+            for node in reversed(moves):
+                batch[-1].result.append(node)
+            batch.append(feature)
+            break
         else:
             found.append([feature])
+            feature.notes += (f"starts a batch, as {reason}",) * bool(reason)
     return found
 
 
-def _moves(feature: Feature, batch: list[Feature], results: set[fx.Node], effects: Effects) -> list[fx.Node] | None:
-    """The nodes that have to move up behind `batch` for the feature to join it; None if one of them cannot."""
+def _moves(feature: Feature, batch: list[Feature], results: dict[fx.Node, Feature], effects: Effects) -> list[fx.Node]:
+    """The nodes that have to move up behind `batch` for the feature to join it: all that shapes its inputs."""
     last, own, other = batch[-1].result, nodes.example(feature.result), nodes.example(batch[0].result)
     if (own.dtype, own.device) != (other.dtype, other.device):
-        return None
-    moves = {feature.result: None}
-    pending = [feature.result]
+        raise _Blocked("its result has another dtype or device")
+    moves, pending = {feature.result}, [feature.result]
     for node in pending:
-        if effects.region[node] != effects.region[last] or not (node in feature.chain or nodes.is_movable(node)):
-            return None
-        sources = [source for source in node.all_input_nodes if source not in feature.chain]
-        if effects.overwrites(sources, last, node):
-            return None
-        for source in node.all_input_nodes:
+        if effects.region[node] != effects.region[last]:
+            raise _Blocked("autograd or autocast is switched before it")
+        if not is_repeatable(node):
+            raise _Blocked(f"it needs {node.name}, which is random or unknown")
+        for source in (*node.all_input_nodes, *effects.writers(node.all_input_nodes, last, node)):
             if source in results and not source < batch[0].result:
-                return None
+                raise _Blocked(f"it depends on {results[source].table.spec.name}")
             if source > last and source not in moves:
-                moves[source] = None
+                moves.add(source)
                 pending.append(source)
+
+    # A write may move only past nodes that cannot see it. The batch's own inputs are read at its end.
+    for writer in moves.intersection(effects.writes).difference(feature.chain):
+        passed, node = [source for member in batch for source in member.inputs], last.next
+        while node is not writer:
+            passed += [] if node in moves else node.all_input_nodes
+            node = node.next
+        if not effects.writes[writer].isdisjoint(memory(passed)):
+            raise _Blocked(f"{writer.name} writes to its inputs")
     return sorted(moves)

@@ -61,6 +61,18 @@ def _in_place(table, x, gate):
     return rows.sum(1)
 
 
+def _mask_used_twice(table, x, gate):
+    rows = table(x["ids"])
+    mask = x["mask"].unsqueeze(-1).expand(rows.size()).to(rows)
+    return (rows * mask).sum(1) / mask.sum(1).clamp(min=1e-9)
+
+
+def _filled_in_place(table, x, gate):
+    rows = table(x["ids"])
+    rows.masked_fill_(x["mask"][..., None], 0)
+    return rows.sum(1)
+
+
 def _used_twice(table, x, gate):
     rows = table(x["ids"])
     return rows.sum(1) - rows.square().sum(1)
@@ -100,6 +112,13 @@ IDIOMS = {
     "expanded mask": Idiom(_expanded),
     "repeated mask": Idiom(_repeated),
     "mask in place": Idiom(_in_place),
+    "mask used twice": Idiom(_mask_used_twice),
+    "filled in place": Idiom(_filled_in_place),
+    "idle dropout": Idiom(lambda t, x, g: F.dropout(t(x["ids"]), 0.5, False).sum(1)),
+    "permuted": Idiom(lambda t, x, g: t(x["ids"].t()).permute(1, 2, 0).mean(2)),
+    "ellipsis": Idiom(lambda t, x, g: torch.einsum("...ld,...l->...d", t(x["ids"]), x["weights"])),
+    "viewed after": Idiom(lambda t, x, g: (t(x["ids"]) * x["weights"][..., None])[:, None].sum((1, 2))),
+    "where as a method": Idiom(lambda t, x, g: t(x["ids"]).where(x["mask"][..., None], 0.0).sum(1)),
     "masked_fill": Idiom(_masked_mean),
     "where": Idiom(lambda t, x, g: torch.where(x["mask"][:, :, None], t(x["ids"]), 0.0).mean(1)),
     "bmm": Idiom(lambda t, x, g: torch.bmm((x["weights"] * g).unsqueeze(1), t(x["ids"])).squeeze(1)),
@@ -110,6 +129,7 @@ IDIOMS = {
     "across the batch": Idiom(
         lambda t, x, g: (x["weights"].T[:1] @ t(x["ids"]).flatten(1)) * x["weights"][:, :1], per_id=True
     ),
+    "turned over": Idiom(lambda t, x, g: t(x["ids"]).permute(2, 0, 1).sum(2).T, per_id=True),
     "amax": Idiom(lambda t, x, g: t(x["ids"]).amax(1), per_id=True),
     "sum of each row": Idiom(lambda t, x, g: t(x["ids"]).tanh().sum(2), per_id=True),
     "filled with one": Idiom(lambda t, x, g: t(x["ids"]).masked_fill(x["mask"][..., None], 1).sum(1), per_id=True),
@@ -124,6 +144,7 @@ JOINS = {
     "cat": lambda parts: torch.cat(parts, 1),
     "cat of views": lambda parts: torch.cat([part.unsqueeze(1) for part in parts], dim=-1).flatten(1),
     "cat, reversed": lambda parts: torch.cat([parts[0].sin(), *parts[::-1]], 1),
+    "hstack": torch.hstack,
     "two cats": lambda parts: torch.cat(parts, 1) * torch.cat(parts, -1).cos(),
     "none": lambda parts: sum(part.sin().sum(1, keepdim=True) for part in parts),
 }

@@ -14,6 +14,7 @@ import tbe_inductor as tbe
 from tbe_inductor.ops import library
 
 from .idioms import IDIOMS, Model, draw
+from .test_schedule import Three
 from .twins import Rewritten, assert_close, train_alike
 
 
@@ -121,6 +122,23 @@ def test_fuse_batches_an_exported_program(triton_device, form):
     x = draw(8, seed=1, device=triton_device)
     with torch.no_grad():
         assert_close(fused.module()(x), model(x))
+
+
+def test_a_fused_program_takes_an_empty_batch():
+    model, x = Fields(torch.hstack), torch.randint(9, (5, 3))
+    program = tbe.fuse(torch.export.export(model, (x,), dynamic_shapes=({0: torch.export.Dim("B")},)))
+    for B in (0, 1):
+        assert torch.equal(program.module()(x[:B]), model(x[:B]))
+
+
+def test_explain_says_what_kept_a_lookup_from_pooling_or_from_the_batch():
+    def body(m, x):
+        return m.b(m.a(x).amax(1).argmax(1))
+
+    assert str(tbe.explain(Three(body), torch.randint(9, (5, 3)))).splitlines()[1:4:2] == [
+        "  a: a row for each id; not pooled, as they are read by amax",
+        "  b: a row for each id; starts a batch, as it depends on a",
+    ]
 
 
 def test_fuse_refuses_a_model():

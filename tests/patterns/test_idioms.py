@@ -36,7 +36,9 @@ def test_one_graph_of_inductors_serves_every_batch_size_and_length(fast_device, 
 
 def test_the_rows_of_a_pooled_sequence_are_never_made():
     backend = Rewritten()
-    torch.compile(Model([(name, 3) for name in POOLED if name != "expanded mask"]), backend=backend)(draw(5))
+    torch.compile(
+        Model([(name, 3) for name in POOLED if name not in ("expanded mask", "mask used twice")]), backend=backend
+    )(draw(5))
     assert len(backend.calls(library.lookup)) == 1
     assert not [node for node in backend.graphs[0].nodes if "embedding" in nodes.name(node)]
 

@@ -46,9 +46,25 @@ def fills_a_buffer(m, x):
 
 
 def rewrites_ids(m, x):
-    first = m.a(x[:, 0].clone())
+    first = m.a(x[:, 1]).detach()
     x[:, 1] = 2
     return first * m.b(x[:, 1]) * m.c(x[:, 2])
+
+
+def cleans_its_ids(m, x):
+    total = 0
+    for column, table in enumerate((m.a, m.b, m.c)):
+        ids = x[:, column].clone()
+        ids[ids > 5] = 0
+        total = total + table(ids)
+    return total
+
+
+def cleans_ids_that_are_read(m, x):
+    first, ids = m.a(x[:, 0]), x[:, 1].clone()
+    scaled = first * (ids[:, None] + 1)
+    ids.clamp_(max=2)
+    return scaled * m.b(ids)
 
 
 def rewrites_ids_before_pooling(m, x):
@@ -60,13 +76,13 @@ def rewrites_ids_before_pooling(m, x):
 
 
 def rewrites_a_table(m, x):
-    first = m.a(x[:, 0])
+    first = m.b(x[:, 0]) * m.a(x[:, 0])
     m.b.weight.detach().mul_(2)
     return first * m.b(x[:, 1])
 
 
 def renormalises(m, x):
-    first = m.a(x[:, 0])
+    first = m.b(x[:, 2])
     return first * nn.functional.embedding(x[:, 2], m.b.weight, max_norm=0.1) * m.b(x[:, 2])
 
 
@@ -103,7 +119,7 @@ def builds_a_module(m, x):
 
 
 def detached(m, x):
-    return m.a(x[:, 0]) * m.b(x[:, 1]).detach()
+    return m.a(x[:, 0]) * m.b(x[:, 1]).mul_(2).detach()
 
 
 def detached_afterwards(m, x):
@@ -133,9 +149,11 @@ CASES = {
     accumulates: ["abc"],
     fills_a_buffer: ["abc"],
     rewrites_ids: ["a", "bc"],
+    cleans_its_ids: ["abc"],
+    cleans_ids_that_are_read: ["a", "b"],
     rewrites_ids_before_pooling: ["a", "b"],
-    rewrites_a_table: ["a", "b"],
-    renormalises: ["a", "b"],
+    rewrites_a_table: ["ba", "b"],
+    renormalises: ["b", "b"],
     rewrites_a_piece: ["ab"],
     squeezes_in_place: ["b"],
     without_grad: ["a", "b", "c"],

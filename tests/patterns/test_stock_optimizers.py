@@ -160,6 +160,18 @@ def test_a_table_that_cannot_be_fused_is_refused_by_name(options, reason):
     assert list(map(id, tbe.dense_parameters(model))) == [id(model.bad.weight)]
 
 
+def test_a_frozen_table_that_cannot_be_fused_is_left_alone():
+    model = nn.ModuleList([nn.Embedding(9, 3), nn.Embedding.from_pretrained(torch.ones(9, 3, dtype=torch.float64))])
+    tbe.optim.SGD(model)
+    assert type(model[1]) is nn.Embedding
+
+
+def test_a_lookup_that_goes_round_the_module_is_refused():
+    tbe.optim.SGD(table := nn.Embedding(9, 3))
+    with pytest.raises(tbe.errors.UsageError, match=r"call the module, not F\.embedding"):
+        nn.functional.embedding(ids_on("cpu"), table.weight).sum().backward()
+
+
 class Ragged(nn.Module):
     def __init__(self):
         super().__init__()
