@@ -1,0 +1,1 @@
+"""Our kernels behind our neighbours' interfaces: `interop.fbgemm` and `interop.torchrec`. Neither is imported here."""

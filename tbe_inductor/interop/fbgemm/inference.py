@@ -1,0 +1,296 @@
+"""FBGEMM's inference module, over our quantised tables. Their rows are FBGEMM's bytes, without the padding."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...errors import ArgumentTypeError, ConfigError, IdError, ShapeError
+from ...runtime import cache
+from ...serving import QuantizedEmbeddingBags, QuantizedEmbeddings, QuantizedTable
+from ...spec import FORMATS, Table, TableSpec
+from . import arguments
+from .cache import CacheMethods, Residence, take_cache_options
+from .enums import BoundsCheckMode, CacheAlgorithm, EmbeddingLocation, PoolingMode, SparseType, member
+
+Rows = tuple[Tensor, Tensor | None]  # payload, and scale and bias
+
+_FORMATS = {SparseType(name): name for name in FORMATS}
+_OUTPUTS = {**arguments.FLOATS, SparseType.INT8: torch.uint8}
+_HEADER = 4
+_UNSUPPORTED = {"fp8_exponent_bits": 4, "fp8_exponent_bias": 7, "scale_bias_size_in_bytes": 4, "reverse_qparam": False}
+# These lay out FBGEMM's own buffers. Ours take either width of id, and every result is the same.
+_WITHOUT_EFFECT = ("cacheline_alignment", "indices_dtype", "uvm_host_mapped")
+
+
+class IntNBitTableBatchedEmbeddingBagsCodegen(CacheMethods, nn.Module):
+    """Tables of `(name, stored rows, dim, weight type, location)`, which start as zeros.
+
+    The arguments and defaults are FBGEMM's. docs/migrating-from-fbgemm.md maps each, and lists what differs.
+    """
+
+    def __init__(
+        self,
+        embedding_specs: Sequence[tuple[str, int, int, SparseType, EmbeddingLocation]],
+        feature_table_map: Sequence[int] | None = None,
+        index_remapping: Sequence[Tensor | None] | None = None,
+        pooling_mode: PoolingMode = PoolingMode.SUM,
+        device: arguments.Device = None,
+        bounds_check_mode: BoundsCheckMode = BoundsCheckMode.WARNING,
+        weight_lists: Sequence[Rows] | None = None,
+        pruning_hash_load_factor: float = 0.5,
+        use_array_for_index_remapping: bool = True,
+        output_dtype: SparseType = SparseType.FP16,
+        cache_algorithm: CacheAlgorithm = CacheAlgorithm.LRU,
+        cache_load_factor: float = 0.2,
+        cache_sets: int = 0,
+        cache_reserved_memory: float = 0.0,
+        enforce_hbm: bool = False,
+        *,
+        row_alignment: int | None = None,
+        feature_names_per_table: Sequence[Sequence[str]] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        names = arguments.columns(embedding_specs, "name", "rows", "dim", "weight type", "location")[0]
+        for name in _WITHOUT_EFFECT:
+            options.pop(name, None)
+        others = {**take_cache_options(options), "cache_reserved_memory": cache_reserved_memory}
+        residence = Residence(cache_algorithm, cache_load_factor, cache_sets, enforce_hbm, others)
+        arguments.refuse({n: v for n, v in options.items() if v is not None or n not in _UNSUPPORTED}, _UNSUPPORTED)
+        self.feature_table_map = arguments.feature_tables(feature_table_map, len(names))
+        self.feature_names_per_table = feature_names_per_table
+        self.pooling_mode = member("pooling_mode", PoolingMode, pooling_mode)
+        self._options: dict[str, Any] = {
+            "output_dtype": arguments.translate("output_dtype", output_dtype, _OUTPUTS),
+            "bounds_check": arguments.translate("bounds_check_mode", bounds_check_mode, arguments.BOUNDS_CHECKS),
+        }
+        self._row_alignment = row_alignment
+        self._assemble(embedding_specs, device, residence)
+        self.total_D = sum(embedding_specs[table][2] for table in self.feature_table_map)
+        if weight_lists:
+            self.assign_embedding_weights(weight_lists)
+        if index_remapping:
+            self.set_index_remappings_array(index_remapping)
+
+    def forward(self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None) -> Tensor:
+        return self._lookup(indices, offsets, per_sample_weights)
+
+    def prefetch(self, indices: Tensor, offsets: Tensor) -> None:
+        """Fills the cache. No result depends on it."""
+        self._lookup.prefetch(indices, offsets)
+
+    def initialize_weights(self) -> None:
+        """Does nothing, as the constructor has allocated the tables."""
+
+    def recompute_module_buffers(self) -> None:
+        """Does nothing, as our kernels' records of the tables follow them."""
+
+    def fill_random_weights(self) -> None:
+        """Random payload bytes. Scales and biases stay as they are."""
+        for payload, _ in self.split_embedding_weights():
+            payload.random_(255)
+
+    def assign_embedding_weights(self, q_weight_list: Sequence[Rows]) -> None:
+        """Copies in a pair like `split_embedding_weights`'s for each table, after checking them all."""
+        own = self.split_embedding_weights()
+        self._check_count("q_weight_list", q_weight_list)
+        for table, views, given in zip(self._tables(), own, q_weight_list, strict=True):
+            if (found := list(map(_describe, given))) != (needed := list(map(_describe, views))):
+                raise ShapeError(
+                    f"Table {table.spec.name!r} needs (payload, header) as {needed}, not {found}. Nothing was copied."
+                )
+        for views, given in zip(own, q_weight_list, strict=True):
+            for view, source in zip(views, given, strict=True):
+                if view is not None and source is not None:
+                    view.copy_(source)
+
+    def split_embedding_weights(self, split_scale_shifts: bool = True) -> list[Rows]:
+        """For each table, uint8 views of its payload and of its header or None; if False, of whole rows and None."""
+        return [views[:2] for views in self.split_embedding_weights_with_scale_bias(int(split_scale_shifts))]
+
+    def split_embedding_weights_with_scale_bias(
+        self, split_scale_bias_mode: int = 1
+    ) -> list[tuple[Tensor, Tensor | None, Tensor | None]]:
+        """Mode 0 gives whole rows, 1 payload and header, and 2 payload, float16 scale and float16 bias."""
+        if split_scale_bias_mode not in (0, 1, 2):
+            raise ConfigError(f"split_scale_bias_mode must be 0, 1 or 2, not {split_scale_bias_mode!r}.")
+        self.reset_cache_states()  # the views may be written to
+        splits: list[tuple[Tensor, Tensor | None, Tensor | None]] = []
+        for table in self._tables():
+            rows = table.weight
+            if split_scale_bias_mode == 0 or not table.spec.format.startswith("int"):
+                splits.append((rows, None, None))
+            elif split_scale_bias_mode == 1:
+                splits.append((rows[:, _HEADER:], rows[:, :_HEADER], None))
+            else:
+                header = rows[:, :_HEADER].view(torch.float16)
+                splits.append((rows[:, _HEADER:], header[:, :1], header[:, 1:]))
+        return splits
+
+    def set_index_remappings(
+        self,
+        index_remapping: Sequence[Tensor | None],
+        pruning_hash_load_factor: float = 0.5,
+        use_array_for_index_remapping: bool = True,
+    ) -> None:
+        """Each table takes the smaller of an array and a hash map, whichever is asked for. They give the same rows."""
+        self.set_index_remappings_array(index_remapping)
+
+    def set_index_remappings_array(self, index_remapping: Sequence[Tensor | None]) -> None:
+        """For each table, the stored row or -1 of every id, or None if it is not pruned."""
+        self._check_count("index_remapping", index_remapping)
+        maps = [None if given is None or not len(given) else given for given in index_remapping]
+        for table, remapping in zip(self._tables(), maps, strict=True):
+            if remapping is not None:  # a bad one is refused before any table has changed
+                table._map_of(remapping, len(table.weight))
+        for table, remapping in zip(self._tables(), maps, strict=True):
+            table.remap(remapping)
+
+    def embedding_inplace_update(
+        self,
+        update_table_indices: Sequence[int],
+        update_row_indices: Sequence[Sequence[int]],
+        update_weights: Sequence[Tensor],
+    ) -> None:
+        """Overwrites stored rows: those of `update_row_indices[i]`, in table `update_table_indices[i]`."""
+        if not len(update_table_indices) == len(update_row_indices) == len(update_weights):
+            raise ShapeError("update_table_indices, update_row_indices and update_weights must be equally long.")
+        updates = []
+        for table, rows, values in zip(
+            map(self._table, update_table_indices), update_row_indices, update_weights, strict=True
+        ):
+            if len(rows):
+                updates.append((table, _ids(table, rows, len(table.weight)), _unpadded(table, values, len(rows))))
+        _overwrite(updates)
+
+    def embedding_inplace_update_internal(
+        self, update_table_indices: Sequence[int], update_row_indices: Sequence[int], update_weights: Tensor
+    ) -> None:
+        """Overwrites the row of each (table, id) from the flat `update_weights`. A pruned id's is passed over."""
+        if len(update_table_indices) != len(update_row_indices):
+            raise ShapeError("update_table_indices and update_row_indices must be equally long.")
+        sizes = torch.tensor([self._table(index).spec.row_bytes for index in update_table_indices], dtype=torch.int64)
+        strides = sizes if sizes.sum() == update_weights.numel() else sizes + -sizes % 16  # as FBGEMM pads on a GPU
+        if update_weights.dtype != torch.uint8 or update_weights.shape != (strides.sum(),):
+            raise ShapeError(f"update_weights must be uint8 ({sizes.sum()},), not {_describe(update_weights)}.")
+        starts, numbers, updates = strides.cumsum(0) - strides, torch.tensor(update_table_indices), []
+        for number in set(update_table_indices):
+            table, mine = self._table(number), numbers == number
+            rows = table._stored_rows(_ids(table, torch.tensor(update_row_indices)[mine], table.spec.rows))
+            values = update_weights[starts[mine, None] + torch.arange(table.spec.row_bytes)].to(rows.device)
+            updates.append((table, rows[rows < len(table.weight)], values[rows < len(table.weight)]))
+        _overwrite(updates)
+
+    def get_feature_num_per_table(self) -> list[int]:
+        return list(map(len, self.feature_names_per_table or ()))
+
+    def reset_cache_miss_counter(self) -> None:
+        self._counters(0)
+
+    def get_cache_miss_counter(self) -> Tensor:
+        return self._counters(4)
+
+    def print_cache_miss_counter(self) -> None:
+        print(f"Cache misses: {self.cache_stats()['misses']}")
+
+    def move_to_device_with_cache(self, device: arguments.Device, cache_load_factor: float) -> None:
+        """On a GPU, a factor of 0 makes every table MANAGED, 1 DEVICE, and any other MANAGED_CACHING."""
+        device = arguments.resolve_device(device, "cuda", 'device="cpu"')
+        by_factor = {0: EmbeddingLocation.MANAGED, 1: EmbeddingLocation.DEVICE}
+        on_gpu = by_factor.get(cache_load_factor, EmbeddingLocation.MANAGED_CACHING)  # type: ignore[call-overload]
+        location = {"cpu": EmbeddingLocation.HOST, "meta": EmbeddingLocation.DEVICE}.get(device.type, on_gpu)
+        specs = [(*spec[:4], location) for spec in self.embedding_specs]
+        self._assemble(specs, device, self._residence._replace(load_factor=cache_load_factor), self._tables())
+
+    def update_cache_load_factor(self, cache_load_factor: float = 0.2) -> None:
+        residence = self._residence._replace(load_factor=cache_load_factor)
+        self._assemble(self.embedding_specs, self.current_device, residence, self._tables())
+
+    def reset_weights_placements_and_offsets(self, device: arguments.Device, location: int) -> None:
+        self.reset_embedding_spec_location(device, member("location", EmbeddingLocation, location))
+
+    def reset_embedding_spec_location(self, device: arguments.Device, target_location: EmbeddingLocation) -> None:
+        """Moves every table, with its rows and its pruning."""
+        specs = [(*spec[:4], target_location) for spec in self.embedding_specs]
+        self._assemble(specs, device, self._residence, self._tables())
+
+    def _assemble(
+        self,
+        embedding_specs: Sequence[Any],
+        device: arguments.Device,
+        residence: Residence,
+        old: Sequence[QuantizedTable] = (),
+    ) -> None:
+        names, tables = arguments.table_names([spec[0] for spec in embedding_specs], len(embedding_specs)), []
+        pooling = "mean" if self.pooling_mode == PoolingMode.MEAN else "sum"
+        device = arguments.resolve_device(device, "cuda", 'device="cpu"')
+        placements, caching = residence.resolve(
+            [spec[4] for spec in embedding_specs], [spec[1] for spec in embedding_specs]
+        )
+        for name, (_, rows, dim, kind, _), placement in zip(names, embedding_specs, placements, strict=True):
+            checked = Table(rows, dim, name=name)
+            spec = TableSpec(name, checked.rows, checked.dim, pooling, None).placed(placement, **caching)
+            spec = spec._replace(format=arguments.translate("weight type", kind, _FORMATS))
+            if self._row_alignment and spec.row_bytes % self._row_alignment:
+                raise ConfigError(
+                    f"row_alignment={self._row_alignment} is not supported: rows are not padded, and those of table "
+                    f"{name!r} have {spec.row_bytes} bytes. Leave it out."
+                )
+            tables.append(QuantizedTable(spec, device))
+        for table, source in zip(tables, old, strict=False):
+            if not source.weight.is_meta:
+                table.spec = table.spec._replace(rows=source.spec.rows)
+                row_map = None if source.row_map is None else source.row_map.to(device)
+                table.adopt(table.weight.copy_(source.weight), row_map)
+        module = QuantizedEmbeddings if self.pooling_mode == PoolingMode.NONE else QuantizedEmbeddingBags
+        features = {str(feature): names[table] for feature, table in enumerate(self.feature_table_map)}
+        self._lookup, self._residence = module(tables, features=features, **self._options), residence
+        self.embedding_specs, self.current_device, self._names = list(embedding_specs), device, names
+
+    def _tables(self) -> list[QuantizedTable]:
+        return list(self._lookup._tables().values())
+
+    def _table(self, index: int) -> QuantizedTable:
+        if not 0 <= index < len(self.embedding_specs):
+            raise IdError(f"update_table_indices holds {index}, but there are {len(self.embedding_specs)} tables.")
+        return self._lookup._tables()[self._names[index]]
+
+    def _check_count(self, name: str, given: Sequence[Any]) -> None:
+        if len(given) != len(self.embedding_specs):
+            raise ShapeError(
+                f"{name} has {len(given)} entries, but needs one for each of {len(self.embedding_specs)} tables."
+            )
+
+
+def _describe(tensor: Tensor | None) -> str:
+    return f"{tensor.dtype} {tuple(tensor.shape)}" if isinstance(tensor, Tensor) else repr(tensor)
+
+
+def _ids(table: QuantizedTable, given: Any, limit: int) -> Tensor:
+    ids = torch.as_tensor(given, device=table.weight.device)
+    if ids.is_floating_point() or ids.dim() != 1:
+        raise ArgumentTypeError(f"The update_row_indices of table {table.spec.name!r} must be a list of integers.")
+    if len(bad := ids[(ids < 0) | (ids >= limit)]):
+        raise IdError(
+            f"update_row_indices holds {bad[0]}, but table {table.spec.name!r} has {limit} rows. No row was changed."
+        )
+    return ids.long()
+
+
+def _unpadded(table: QuantizedTable, values: Tensor, count: int) -> Tensor:
+    size = table.spec.row_bytes
+    if values.dtype != torch.uint8 or values.shape not in ((count, size), (count, size + -size % 16)):
+        raise ShapeError(
+            f"The update_weights of table {table.spec.name!r} must be uint8 {count, size}, not {_describe(values)}. "
+            "No row was changed."
+        )
+    return values[:, :size].to(table.weight.device)
+
+
+def _overwrite(updates: Sequence[tuple[QuantizedTable, Tensor, Tensor]]) -> None:
+    for table, rows, values in updates:
+        rows, order = rows.sort(stable=True)
+        last = rows.diff(append=rows.new_full((1,), -1)) != 0  # two writes of one row could interleave their bytes
+        cache.overwrite(table.weight, rows[last], values[order[last]])
