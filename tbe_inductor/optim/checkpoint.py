@@ -38,6 +38,26 @@ def without_probe(optimizer: "FusedOptimizer") -> Iterator[None]:
             accumulator.show_probe(optimizer.param_groups[0])
 
 
+def by_number(optimizer: "FusedOptimizer", stored: Any) -> Any:
+    """Undoes `torch.distributed.checkpoint`'s `get_state_dict`, and returns any other state dict as it is.
+
+    That names each table by its path in the model, and drops the header, for which this optimizer's own stands in.
+    """
+    if not isinstance(stored, Mapping) or stored.keys() != {"state", "param_groups"}:
+        return stored
+    paths = [path for group in stored["param_groups"] for path in group.get("params", ())]
+    if not paths or not all(isinstance(path, str) for path in paths):
+        return stored
+    own, numbers = optimizer.state_dict(), {path: number for number, path in enumerate(paths)}
+    # It also leaves out the state of a frozen table.
+    state = {
+        seat.number: own["state"][seat.number] for seat in optimizer._roster.seats if not seat.weight.requires_grad
+    }
+    state.update({numbers[path]: entry for path, entry in stored["state"].items() if path in numbers})
+    groups = [{**group, "params": [numbers[path] for path in group["params"]]} for group in stored["param_groups"]]
+    return {**own, "state": state, "param_groups": groups}
+
+
 def check(optimizer: "FusedOptimizer", stored: Mapping[str, Any]) -> list[tuple[Tensor, Tensor]]:
     """Refuses a state dict that does not fit. Otherwise pairs each tensor of the optimizer's with the stored one."""
     own = optimizer.state_dict()

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from .._compat import distributed
 from ..errors import ArgumentTypeError, ConfigError, UsageError
 from ..rules import State
 from ..runtime import faults
@@ -15,6 +16,7 @@ from ..spec import check_choice
 from . import checkpoint, settings
 from .accumulation import Accumulator
 from .ownership import Seat, as_list, by_weight, find_tables
+from .replicas import refuse_fsdp, refuse_replicas
 from .roster import Roster
 from .tracing import check_declarations
 
@@ -43,6 +45,8 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     # GradScaler then always calls step(), and leaves its scale and its verdict on the optimizer.
     _step_supports_amp_scaling = True
+    # `apply_optimizer_in_backward` constructs one for a bare Parameter. It trains nothing: a sharder takes its place.
+    _awaits_sharder = False
 
     def __init__(
         self,
@@ -79,6 +83,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._accumulator = None if in_backward else Accumulator()
         self._roster = Roster(self)
         self._constructed = False
+        if distributed.is_being_applied_in_backward(params):
+            self._awaits_sharder = True
+            settings.read(options, self._options)
         groups = as_list(params)
         super().__init__(
             groups if groups and all(isinstance(g, dict) for g in groups) else [{"params": groups}], options
@@ -98,11 +105,15 @@ class FusedOptimizer(torch.optim.Optimizer):
         raise NotImplementedError
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if self._awaits_sharder:
+            super().add_param_group(param_group)
+            return
         if not isinstance(param_group, dict) or "params" not in param_group:
             raise ArgumentTypeError('A parameter group must be a dict whose "params" are modules.')
         self._refuse_unknown(param_group, ["params", "name", "initial_lr", *self._options])
-        tables = by_weight(t for t in find_tables(param_group["params"]) if t not in self._excluded)
-        seats = [Seat(self, len(self.param_groups), tied) for tied in tables]
+        tables = [table for table in find_tables(param_group["params"]) if table not in self._excluded]
+        refuse_fsdp(tables)
+        seats = [Seat(self, len(self.param_groups), tied) for tied in by_weight(tables)]
         if not seats:
             raise ConfigError(
                 f"{type(self).__name__} found no table of a tbe.EmbeddingBags or tbe.Embeddings to train."
@@ -128,6 +139,12 @@ class FusedOptimizer(torch.optim.Optimizer):
             name: vars(self).pop(name) for name in ("grad_scale", "found_inf") if name in vars(self)
         }
         loss = None if closure is None else torch.enable_grad()(closure)()
+        if self._awaits_sharder:
+            raise UsageError(
+                f"apply_optimizer_in_backward({type(self).__name__}, ...) takes effect only in a sharder of "
+                "tbe_inductor.interop.torchrec. For a model that is not sharded, construct the optimizer on its module."
+            )
+        refuse_replicas(self._roster.seats)
         if lost := self._roster.lost:
             raise UsageError(f"A newer optimizer has taken over the tables {lost}. Step that one, or use exclude=.")
         self._roster.refuse_dense_gradients(changed=self._accumulator is None)
@@ -171,6 +188,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies into the existing state, after checking all of it. torch's would cast state to the table's dtype."""
+        state_dict = checkpoint.by_number(self, state_dict)
         copies = checkpoint.check(self, state_dict)
         state = self.state
         with checkpoint.without_probe(self):
@@ -196,6 +214,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             return [{**group, "params": list(group["params"])} for group in self.param_groups]
 
     def _receive(self, submissions: Sequence[Submission]) -> Callable[[], None]:
+        refuse_replicas(self._roster.seats)
         self._roster.refuse_dense_gradients(changed=False)
         if self._accumulator is None:
             return self._roster.prepare(submissions)

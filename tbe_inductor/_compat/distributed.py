@@ -1,0 +1,77 @@
+"""The private parts of `torch.distributed` that we read. None of them is imported before the user's program has."""
+
+import contextlib
+import functools
+import gc
+import sys
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+
+def is_running() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+@functools.cache
+def ddp_modules() -> weakref.WeakSet[DistributedDataParallel]:
+    """Every live DistributedDataParallel, which leaves no mark on what it wraps.
+
+    The heap is searched once for those that exist, and a hook sees the later ones adopt their module.
+    """
+    frozen = gc.get_freeze_count()
+    gc.unfreeze()  # or the search would miss them
+    found = weakref.WeakSet(item for item in gc.get_objects() if issubclass(type(item), DistributedDataParallel))
+    if frozen:
+        gc.freeze()
+
+    def note(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        if isinstance(parent, DistributedDataParallel):
+            found.add(parent)
+
+    nn.modules.module.register_module_module_registration_hook(note)
+    return found
+
+
+def replicated_by(ddp: DistributedDataParallel) -> list[Tensor]:
+    """The parameters that `ddp` is to keep equal on several ranks."""
+    if not hasattr(ddp, "reducer") or ddp.process_group.size() == 1:  # its constructor may have raised
+        return []
+    return [weight for name, weight in ddp.module.named_parameters() if name not in ddp.parameters_to_ignore]
+
+
+def is_under_fsdp(module: nn.Module) -> bool:
+    """Both FSDPs mark the modules whose parameters they manage."""
+    return "_is_fsdp_managed_module" in vars(module)
+
+
+def is_being_applied_in_backward(params: Any) -> bool:
+    """Whether `params` is what `apply_optimizer_in_backward` constructs an optimizer from: one noted Parameter."""
+    applier = sys.modules.get("torch.distributed.optim.apply_optimizer_in_backward")
+    if applier is None or type(params) is not list or len(params) != 1 or not isinstance(params[0], nn.Parameter):
+        return False
+    return params[0] in applier.param_to_acc_grad_map
+
+
+def applied_in_backward(weight: Tensor) -> list[tuple[Any, dict[str, Any]]]:
+    """The class and the options of each optimizer that `apply_optimizer_in_backward` gave `weight`."""
+    return list(zip(getattr(weight, "_optimizer_classes", ()), getattr(weight, "_optimizer_kwargs", ()), strict=False))
+
+
+@contextlib.contextmanager
+def as_if_applied(weight: Any, cls: type | None, options: dict[str, Any]) -> Iterator[None]:
+    before = weight._optimizer_classes, weight._optimizer_kwargs
+    weight._optimizer_classes, weight._optimizer_kwargs = [cls], [options]
+    try:
+        yield
+    finally:
+        weight._optimizer_classes, weight._optimizer_kwargs = before
+
+
+def set_in_backward_optimizer(weight: Any, optimizer: torch.optim.Optimizer) -> None:
+    """Tells DDP and TorchRec's filter of dense parameters that `weight` is taken care of."""
+    weight._in_backward_optimizers = [optimizer]
