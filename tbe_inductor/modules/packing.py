@@ -1,6 +1,7 @@
 """From named features to the flat layout that the ops take."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,11 +11,27 @@ from ..errors import ArgumentTypeError, OffsetsError, ShapeError
 from ..spec import INDEX_DTYPES
 
 
-def pack(
+def pack(names: Sequence[str], features: Any, bag_counts: Sequence[int] | None) -> Any:
+    """`(indices, offsets)`, and after them the per-sample weights if `features` is a KeyedJaggedTensor with some."""
+    if isinstance(features, Mapping):
+        return _pack_pairs(names, features, bag_counts)
+    if not hasattr(features, "length_per_key"):  # by which it is known without importing TorchRec
+        raise ArgumentTypeError(
+            f"pack() takes a dict from feature name to (ids, lengths), or a KeyedJaggedTensor, not {type(features)}."
+        )
+    keys = list(features.keys())
+    if odd := [name for name in names if keys.count(name) != 1]:
+        raise ShapeError(f"pack() needs each of the features {odd} once, but the KeyedJaggedTensor's keys are {keys}.")
+    by_key = features.to_dict()  # further keys are for other modules
+    batch = _pack_pairs(names, {name: (by_key[name].values(), by_key[name].lengths()) for name in names}, bag_counts)
+    if features.weights_or_none() is None:
+        return batch
+    return *batch, torch.cat([by_key[name].weights() for name in names])
+
+
+def _pack_pairs(
     names: Sequence[str], features: Mapping[str, tuple[Tensor, Tensor]], bag_counts: Sequence[int] | None
 ) -> tuple[Tensor, Tensor]:
-    if not isinstance(features, Mapping):
-        raise ArgumentTypeError(f"pack() takes a dict from feature name to (ids, lengths), not {type(features)}.")
     if set(features) != set(names):
         raise ShapeError(f"pack() got the features {list(features)}, but the module's are {list(names)}.")
 

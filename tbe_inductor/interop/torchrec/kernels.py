@@ -1,0 +1,156 @@
+"""What TorchRec calls an embedding kernel: the shards that one rank holds of a group of tables."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchrec.distributed.batched_embedding_kernel import (
+    BaseBatchedEmbedding,
+    BaseBatchedEmbeddingBag,
+    EmbeddingFusedOptimizer,
+)
+from torchrec.distributed.composable.table_batched_embedding_slice import TableBatchedEmbeddingSlice
+from torchrec.modules.embedding_configs import data_type_to_sparse_type
+from torchrec.optim.fused import FusedOptimizerModule
+from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
+
+from ... import _compat
+from ..._compat import distributed
+from .. import fbgemm
+from ..fbgemm.base import starts
+from .options import module_arguments
+
+
+class _Optimizer(EmbeddingFusedOptimizer):
+    """TorchRec's, with the number of updates in the state of the rules that read it. Adam cannot resume without."""
+
+    def __init__(self, config: Any, module: Any, pg: Any, **one_table: Any) -> None:
+        super().__init__(config, module, pg, **one_table)
+        if module._recipe.reads_step():
+            for key, weight in self.params.items():
+                table = one_table.get("create_for_table") or key.removesuffix(".weight")
+                self.state[weight][f"{table}.step"] = module.iter  # not sharded, so it loads into any plan
+
+
+class _Kernel:
+    """Comes before one of TorchRec's two base classes, which work out the shards' shapes."""
+
+    _config: Any
+    _emb_module: Any
+    _feature_table_map: list[int]
+
+    def __init__(self, config: Any, pg: Any, device: torch.device | None, *sharding_type: Any) -> None:
+        super().__init__(config, pg, device, *sharding_type)  # type: ignore[call-arg]
+        self._build(
+            device or torch.device("cpu"),
+            [(table.local_rows, table.local_cols) for table in config.embedding_tables],
+            feature_table_map=self._feature_table_map,
+            weights_precision=data_type_to_sparse_type(config.data_type),
+            pooling_mode=getattr(self, "_pooling", fbgemm.PoolingMode.NONE),
+        )
+        self.init_parameters()  # type: ignore[attr-defined]
+
+    def _build(self, device: torch.device, shapes: list[tuple[int, int]], **layout: Any) -> None:
+        raise NotImplementedError
+
+    @property
+    def emb_module(self) -> nn.Module:
+        return self._emb_module
+
+    def forward(self, features: KeyedJaggedTensor) -> Tensor:
+        weights, batch_sizes = None, None
+        if self._emb_module.pooling_mode != fbgemm.PoolingMode.NONE:
+            weights = features.weights_or_none()
+            if weights is not None and not weights.is_floating_point():  # TorchRec carries positions there
+                weights = None
+            if features.variable_stride_per_key():
+                batch_sizes = features.stride_per_key_per_rank()
+        return self._emb_module(features.values(), features.offsets(), weights, None, batch_sizes)
+
+    def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
+        return iter(())
+
+    def _slice_tables(self, flat: Tensor) -> None:
+        """Makes one Parameter of each table. Its column shards are neighbours in `flat`, and appear stacked."""
+        tables, spans = self._config.embedding_tables, dict[str, tuple[int, ...]]()
+        offsets = starts([table.local_rows * table.local_cols for table in tables])
+        for table, start, end in zip(tables, offsets, offsets[1:], strict=False):
+            spans[table.name] = spans.get(table.name, (start,))[0], end, -1, table.local_cols
+        self._param_per_table = {name: TableBatchedEmbeddingSlice(flat, *span) for name, span in spans.items()}
+
+
+class _Fused(_Kernel, FusedOptimizerModule):
+    _step_version = 0
+
+    def _build(self, device: torch.device, shapes: list[tuple[int, int]], **layout: Any) -> None:
+        config, on_gpu = self._config, device.type == "cuda"
+        location = fbgemm.EmbeddingLocation.DEVICE if on_gpu else fbgemm.EmbeddingLocation.HOST
+        compute = fbgemm.ComputeDevice.CUDA if on_gpu else fbgemm.ComputeDevice.CPU
+        self._emb_module = module = fbgemm.SplitTableBatchedEmbeddingBagsCodegen(
+            [(*shape, location, compute) for shape in shapes],
+            device=device,
+            table_names=[table.name for table in config.embedding_tables],
+            **layout,
+            **module_arguments(config.fused_params),
+        )
+        self._slice_tables(module.get_buffer("weights_dev" if on_gpu else "weights_host"))
+        views = {
+            "embedding_weights_by_table": module.split_embedding_weights(),
+            "all_optimizer_states": module.get_optimizer_state(),
+        }
+        self._optim = _Optimizer(config, module, self._pg, **views)
+        for name, weight in self._param_per_table.items():
+            own = _Optimizer(config, module, self._pg, create_for_table=name, param_weight_for_table=weight, **views)
+            distributed.set_in_backward_optimizer(weight, own)
+
+    @property
+    def fused_optimizer(self) -> EmbeddingFusedOptimizer:
+        return self._optim
+
+    def forward(self, features: KeyedJaggedTensor) -> Tensor:
+        module = self._emb_module
+        if self._step_version != _compat.version(module.iter):  # a checkpoint has been loaded into it, in place
+            module._share_step()
+            self._step_version = _compat.version(module.iter)
+        return super().forward(features)
+
+    def named_parameters(self, prefix: str = "", *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        return ((_key(prefix, table), weight) for table, weight in self._param_per_table.items())
+
+
+class _Dense(_Kernel):
+    """Tables with a dense gradient, which DDP averages if they are data-parallel.
+
+    FBGEMM's dense kernel would do on a GPU. On a CPU it pools an unpooled lookup, and ignores batch sizes per feature.
+    """
+
+    def _build(self, device: torch.device, shapes: list[tuple[int, int]], **layout: Any) -> None:
+        output_dtype = (self._config.fused_params or {}).get("output_dtype", fbgemm.SparseType.FP32)
+        self._emb_module = fbgemm.DenseTableBatchedEmbeddingBagsCodegen(
+            shapes, use_cpu=device.type != "cuda", output_dtype=output_dtype, **layout
+        )
+        self._slice_tables(self._emb_module.weights)
+
+    def named_parameters(self, prefix: str = "", *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        yield _key(prefix, "/".join(self._param_per_table)), self._emb_module.weights
+
+
+class PooledKernel(_Fused, BaseBatchedEmbeddingBag):
+    pass
+
+
+class SequenceKernel(_Fused, BaseBatchedEmbedding):
+    pass
+
+
+class DensePooledKernel(_Dense, BaseBatchedEmbeddingBag):
+    pass
+
+
+class DenseSequenceKernel(_Dense, BaseBatchedEmbedding):
+    pass
+
+
+def _key(prefix: str, table: str) -> str:
+    return ".".join(filter(None, (prefix, table, "weight")))
