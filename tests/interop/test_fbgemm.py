@@ -304,6 +304,14 @@ def test_a_state_dict_of_other_tables_is_refused_whole(build, shapes, key):
     assert_same_bits(module.split_embedding_weights(), build().split_embedding_weights())
 
 
+def test_a_state_dict_of_another_optimizer_is_refused_whole():
+    module, other = split(optimizer=OptimType.EXACT_ROWWISE_ADAGRAD), split()
+    before = step(module)
+    with pytest.raises(errors.CheckpointError, match="momentum1_host"):
+        module.load_state_dict(other.state_dict())
+    assert_same_bits(everything(module), before)
+
+
 def test_hyperparameters_and_the_step_can_be_set():
     module = split(optimizer=OptimType.ADAM)
     tables = oracles(module)

@@ -47,7 +47,7 @@ adagrad = functools.partial(WholeAdagrad, lr=LR)
 def train_on_our_kernel(model, case, steps=range(3)):
     with our_launches() as launches:
         outputs = train(model, case, steps)
-    lookups = [lookup for module in model.module.modules() for lookup in vars(module).get("_lookups", ())]
+    lookups = model.module.sparse._lookups
     kernels = sum(len(getattr(lookup, "module", lookup).grouped_configs) for lookup in lookups)
     assert launches.count("lookup") == launches.count("update") == kernels * len(steps)
     everywhere = torch.tensor(kernels)

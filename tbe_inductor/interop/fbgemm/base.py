@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,8 @@ from .enums import PoolingMode, SparseType, member
 
 
 class FlatTables(nn.Module):
+    _ignored_keys: ClassVar[Sequence[str]] = ()  # that FBGEMM's state dict may have, and this one's lacks
+
     def __init__(
         self,
         shapes: Sequence[tuple[int, int]],
@@ -81,8 +83,21 @@ class FlatTables(nn.Module):
             setattr(self, name, values.clone())
         return self
 
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        own = set(self.state_dict())
+        if strict and (odd := sorted((own - set(state_dict)) | (set(state_dict) - own - set(self._ignored_keys)))):
+            raise CheckpointError(
+                f"Only one of the module and the state dict has the keys {odd}. No table was changed."
+            )
+        return super().load_state_dict(state_dict, strict, assign)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        for name in set(self._ignored_keys) - set(self.state_dict()):
+            state_dict.pop(prefix + name, None)
+        self._check_state_dict(state_dict, prefix)  # torch would copy what fits before it reports what does not
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
     def _check_state_dict(self, state_dict: Mapping[str, Any], prefix: str) -> None:
-        """torch would copy what fits before it reports what does not."""
         for name, own in itertools.chain(self.named_parameters(recurse=False), self.named_buffers(recurse=False)):
             stored = state_dict.get(prefix + name, own)
             if not isinstance(stored, Tensor) or stored.shape != own.shape:

@@ -1,7 +1,6 @@
 """FBGEMM's module whose tables are one ordinary Parameter."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -61,7 +60,3 @@ class DenseTableBatchedEmbeddingBagsCodegen(FlatTables):
     def _carve(self, flat: Tensor) -> list[Tensor]:
         pieces = flat.split([rows * dim for rows, dim in self._shapes])
         return [piece.view(shape) for piece, shape in zip(pieces, self._shapes, strict=True)]
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        self._check_state_dict(state_dict, prefix)
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
