@@ -18,7 +18,7 @@ def test_the_dlrm_learns_under_torchrun(tmp_path, monkeypatch):
     files = ["--rdzv-conf", "store_type=file,join_timeout=120", "--rdzv-endpoint", tmp_path / "rendezvous"]
     example = ["examples/dlrm_torchrec.py", "--steps", 100, "--init-method", f"file://{tmp_path}/store"]
     losses = list(map(float, re.findall(r"loss (\S+)", python(*torchrun, *files, *example))))
-    assert losses[-1] < 0.55 < losses[0]  # the dense features alone reach 0.64
+    assert losses[-1] < 0.55 < losses[0]
 
 
 def test_the_sharded_benchmark_verifies_and_reports(tmp_path):
