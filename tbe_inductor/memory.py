@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import mmap
+import os
 import weakref
 
 import torch
@@ -12,6 +13,7 @@ from .errors import SetupError
 
 _HUGE_PAGE = 2 << 20
 _ALWAYS_FRESH = 32 << 20  # glibc maps an allocation of this size anew each time
+_MADV_COLLAPSE = 25
 _PORTABLE_MAPPED = 3  # cudaHostRegisterPortable | cudaHostRegisterMapped
 
 _pinned: weakref.WeakKeyDictionary[torch.UntypedStorage, torch.device] = weakref.WeakKeyDictionary()
@@ -68,6 +70,21 @@ def _unpin(address: int, device: torch.device) -> None:
 def prepare_output(tensor: Tensor) -> None:
     """Asks for huge pages under a large output, as faulting small ones in takes longer than the lookup."""
     if tensor.nbytes >= _ALWAYS_FRESH and tensor.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
-        skipped = -tensor.data_ptr() % _HUGE_PAGE
-        start, length = tensor.data_ptr() + skipped, (tensor.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+        _advise(tensor, mmap.MADV_HUGEPAGE)
+
+
+def gather_pages(table: Tensor) -> None:
+    """Has Linux (6.1 on) move a table that torch allocated onto huge pages. Its address stays the same."""
+    storage = table.untyped_storage()
+    if not (table.is_cpu and hasattr(mmap, "MADV_HUGEPAGE") and storage.resizable()) or storage.is_shared():
+        return
+    # Pages that a forked data loader shares are copied, not moved, so there has to be room for them.
+    if 2 * _HUGE_PAGE <= table.nbytes < os.sysconf("SC_AVPHYS_PAGES") * mmap.PAGESIZE // 4:
+        _advise(table, _MADV_COLLAPSE)
+
+
+def _advise(tensor: Tensor, advice: int) -> None:
+    """It is only advice, so a refusal changes nothing."""
+    skipped = -tensor.data_ptr() % _HUGE_PAGE
+    start, length = tensor.data_ptr() + skipped, (tensor.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), advice)

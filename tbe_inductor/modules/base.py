@@ -50,8 +50,8 @@ class Lookup(nn.Module):
         self._dims = spec.widths
         self._is_cached = any(table.placement == "cached" for table in spec.tables)
 
-    def pack(self, features: Mapping[str, tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
-        """Builds `(indices, offsets)` from each feature's ids and the lengths of its bags."""
+    def pack(self, features: Any) -> tuple[Tensor, ...]:
+        """Builds `(indices, offsets)` from a dict of each feature's `(ids, lengths)`, or from a KeyedJaggedTensor."""
         return pack(self._feature_names, features, None)
 
     def table_weights(self) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """The pooled and the unpooled lookup module."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -63,10 +64,11 @@ class EmbeddingBags(Lookup):
             batch = Batch(indices, offsets, weights, batch.batch_sizes)
         return self._look_up(batch)
 
-    def pack(
-        self, features: Mapping[str, tuple[Tensor, Tensor]], *, batch_sizes: BatchSizes | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """Builds `(indices, offsets)` from each feature's ids and the lengths of its bags."""
+    def pack(self, features: Any, *, batch_sizes: BatchSizes | None = None) -> tuple[Tensor, ...]:
+        """Builds `(indices, offsets)` from a dict of each feature's `(ids, lengths)`, or from a KeyedJaggedTensor.
+
+        The per-sample weights of a KeyedJaggedTensor that has some come third.
+        """
         sizes = self._flatten(batch_sizes)
         return pack(self._feature_names, features, None if sizes is None else bags_per_feature(len(self._dims), sizes))
 

@@ -115,9 +115,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         refuse_fsdp(tables)
         seats = [Seat(self, len(self.param_groups), tied) for tied in by_weight(tables)]
         if not seats:
-            raise ConfigError(
-                f"{type(self).__name__} found no table of a tbe.EmbeddingBags or tbe.Embeddings to train."
-            )
+            raise ConfigError(f"{type(self).__name__} found no table to train, of a tbe module or a stock one.")
         taken = {id(seat.weight) for seat in self._roster.seats}
         if twice := [seat.name for seat in seats if id(seat.weight) in taken]:
             raise ConfigError(f"The tables {twice} are in two parameter groups. List each table in one.")
@@ -146,7 +144,9 @@ class FusedOptimizer(torch.optim.Optimizer):
             )
         refuse_replicas(self._roster.seats)
         if lost := self._roster.lost:
-            raise UsageError(f"A newer optimizer has taken over the tables {lost}. Step that one, or use exclude=.")
+            raise UsageError(
+                f"The tables {lost} were released, or a newer optimizer has taken over. Step that one, or use exclude=."
+            )
         self._roster.refuse_dense_gradients(changed=self._accumulator is None)
         if self._accumulator is not None:
             with torch.no_grad():
@@ -179,6 +179,11 @@ class FusedOptimizer(torch.optim.Optimizer):
             raise ConfigError(f"max_norm must be 0 or more, not {max_norm}.")
         limits = {seat: self.param_groups[seat.group]["max_gradient"] for seat in self._roster.seats}
         return self._accumulator.clip(max_norm, as_list(dense_parameters), limits)
+
+    def release(self) -> None:
+        """Gives the tables back to autograd, so that they get gradients again. This optimizer is then of no use."""
+        self.zero_grad()
+        self._roster.release()
 
     def state_dict(self) -> dict[str, Any]:
         faults.synchronise(self._roster.weights())

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import _compat
 from ..errors import ShapeError, UsageError
-from ..memory import pin, prepare_output
+from ..memory import gather_pages, pin, prepare_output
 from ..meta import Batch, check_batch, check_sizes, check_tables, device_of, output_shape
 from ..spec import Spec
 from ..templates import Kind, Variant
@@ -120,6 +120,8 @@ def _plan(
     for table, weight in zip(spec.tables, weights, strict=True):
         if table.format and weight.data_ptr() % 4:
             raise ShapeError(f"Table {table.name!r} must start at a multiple of 4 bytes. Call .clone() on it.")
+        if isinstance(weight, torch.nn.Parameter) or table.format:  # others may be computed anew for each call
+            gather_pages(weight)
         location = Location.of(weight, next(maps) if table.pruning else None)
         if table.placement == "cached":
             location = location._replace(cache=(own := next(remaining)).address, cache_number=numbers[own])

@@ -78,7 +78,7 @@ def test_a_newer_optimizer_replaces_an_older_one():
     rig = Rig().attach("Adam")
     old = rig.optimizers.pop()
     rig.attach("SGD").train(rig.draw())
-    with pytest.raises(errors.UsageError, match=r"newer optimizer has taken over the tables \['a', 'b'\]"):
+    with pytest.raises(errors.UsageError, match=r"\['a', 'b'\] were released, or a newer optimizer"):
         old.step()
 
 

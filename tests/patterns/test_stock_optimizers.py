@@ -166,6 +166,19 @@ def test_a_frozen_table_that_cannot_be_fused_is_left_alone():
     assert type(model[1]) is nn.Embedding
 
 
+@pytest.mark.parametrize("stock", [False, True])
+def test_released_tables_get_gradients_again(stock):
+    module = nn.EmbeddingBag(9, 3, include_last_offset=True) if stock else tbe.EmbeddingBags([tbe.Table(9, 3)])
+    cls, optimizer, before = type(module), tbe.optim.SGD(module), rig.snapshot(module)
+    optimizer.release()
+    module(torch.tensor([4]), torch.tensor([0, 1])).sum().backward()
+    assert type(module) is cls
+    assert [p.grad.sum() for p in tbe.dense_parameters(module)] == [3]
+    rig.assert_same_bits(rig.snapshot(module), before)
+    with pytest.raises(tbe.errors.UsageError, match="were released"):
+        optimizer.step()
+
+
 def test_a_lookup_that_goes_round_the_module_is_refused():
     tbe.optim.SGD(table := nn.Embedding(9, 3))
     with pytest.raises(tbe.errors.UsageError, match=r"call the module, not F\.embedding"):
