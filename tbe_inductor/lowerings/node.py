@@ -13,12 +13,22 @@ from ..spec import Spec
 from ..templates import Variant, cpp_types, render
 from . import package
 
+OWN_OUTPUT = object()
+
 
 class GeneratedKernel(ir.ExternKernel):
-    """Defines `variant`'s kernel, and calls `launcher(kernel, *arguments)`, which writes to the buffers `written`."""
+    """Defines `variant`'s kernel, and calls `launcher(kernel, *arguments)`, which writes to the buffers `written`.
+
+    With a `layout` the node is a buffer itself, which is passed in place of the argument `OWN_OUTPUT`.
+    """
 
     def __init__(
-        self, variant: Variant, launcher: Callable[..., Any], arguments: Sequence[Any], written: Sequence[Any]
+        self,
+        variant: Variant,
+        launcher: Callable[..., Any],
+        arguments: Sequence[Any],
+        written: Sequence[Any],
+        layout: Any = None,
     ) -> None:
         if V.graph.cpp_wrapper:
             arguments = package.admit(variant, arguments)
@@ -29,7 +39,7 @@ class GeneratedKernel(ir.ExternKernel):
         leaves = pytree.tree_leaves(self.arguments)
         tensors = [leaf for leaf in leaves if isinstance(leaf, ir.IRNode)]
         sizes = [leaf for leaf in leaves if isinstance(leaf, sympy.Expr)]
-        super().__init__(None, ir.NoneLayout(device=tensors[0].get_device()), tensors, sizes)
+        super().__init__(None, layout or ir.NoneLayout(device=tensors[0].get_device()), tensors, sizes)
         self.name = V.graph.register_buffer(self)
         V.graph.register_operation(self)
         self.mutation_outputs = [
@@ -42,11 +52,12 @@ class GeneratedKernel(ir.ExternKernel):
         return cls.unwrap_storage_for_input(cls.realize_input(tensor))
 
     def should_allocate(self) -> bool:
-        return False
+        return not isinstance(self.layout, ir.NoneLayout)
 
     def codegen(self, wrapper: Any) -> None:
+        values = [self if argument is OWN_OUTPUT else argument for argument in self.arguments]
         if V.graph.cpp_wrapper:
-            package.write_lookup(wrapper, self.variant, self.arguments)
+            package.write_lookup(wrapper, self.variant, values)
             return
         wrapper.add_import_once("from tbe_inductor import runtime as tbe_runtime")
         source, backend = render(self.variant), self.variant.inputs.backend
@@ -55,7 +66,7 @@ class GeneratedKernel(ir.ExternKernel):
         else:
             loader = f"tbe_runtime.load_triton(r'''{source}''')"
         kernel = f"tbe_runtime.Kernel({backend!r}, {self.variant.key!r}, {_define(wrapper, self.variant.op, loader)})"
-        arguments = ", ".join(self._expression(wrapper, argument) for argument in self.arguments)
+        arguments = ", ".join(self._expression(wrapper, value) for value in values)
         wrapper.writeline(f"tbe_runtime.{self.launcher.__name__}({kernel}, {arguments})")
 
     def _reference(self, tensor: Any) -> str:

@@ -4,17 +4,19 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import sympy
 import torch
 
 from .. import runtime
-from .._compat import V, lowering
+from .._compat import V, ir, lowering
 from ..meta import Batch
 from ..ops import library, sparse
 from ..runtime.loader import backend_for
 from ..runtime.update import decode_kinds
 from ..spec import Spec
 from ..templates import Inputs, Kind, Variant
-from .node import DeferredKernel, GeneratedKernel
+from .epilogue import absorb
+from .node import OWN_OUTPUT, DeferredKernel, GeneratedKernel
 
 
 def _lowers(op: Any) -> Callable[[Callable[..., Any]], None]:
@@ -31,12 +33,15 @@ def _lowers(op: Any) -> Callable[[Callable[..., Any]], None]:
     return register
 
 
+def _size(example: torch.Tensor) -> list[Any]:
+    return [size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size) for size in example.shape]
+
+
 def _outputs() -> Any:
     """Empty buffers for what the op being lowered returns, as its fake kernel described them."""
 
     def empty(example: torch.Tensor) -> Any:
-        size = [s.node.expr if isinstance(s, torch.SymInt) else s for s in example.shape]
-        return lowering.empty_strided(size, None, dtype=example.dtype, device=example.device)
+        return lowering.empty_strided(_size(example), None, dtype=example.dtype, device=example.device)
 
     examples = V.graph.current_node.meta["val"]
     return empty(examples) if isinstance(examples, torch.Tensor) else [empty(example) for example in examples]
@@ -53,10 +58,17 @@ def _updating(spec: Spec, kinds: str, inputs: Inputs) -> Variant:
 
 @_lowers(library.lookup)
 def _(spec: Spec, batch: Batch, inputs: Inputs, weights: list[Any], *trailing: Any) -> Any:
-    output, variant = _outputs(), _reading("lookup", spec, weights, inputs)
-    arguments = (spec, batch, weights, output, list(library.row_maps_of(trailing)))
-    GeneratedKernel(variant, runtime.lookup, arguments, [output])
-    return output
+    example = V.graph.current_node.meta["val"]
+    spec, result = absorb(V.graph.current_node, spec)
+    variant = _reading("lookup", spec, weights, inputs._replace(dense_dtype=spec.output_dtype))
+    # Inductor places a buffer that has no layout yet inside the `cat` that it is for. Kernels take any row stride.
+    is_piece = [user.target for user in result.users] == [torch.ops.aten.cat.default]
+    is_free = is_piece and spec.pooled and not inputs.ragged and not V.graph.cpp_wrapper
+    layout = ir.FlexibleLayout(example.device, spec.output_dtype, _size(example))
+    arguments = (spec, batch, weights, OWN_OUTPUT, list(library.row_maps_of(trailing)))
+    return ir.TensorBox.create(
+        GeneratedKernel(variant, runtime.lookup, arguments, [], layout if is_free else layout.as_fixed())
+    )
 
 
 class _Prefetch(GeneratedKernel):

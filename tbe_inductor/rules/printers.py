@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterable
 from typing import ClassVar
 
-from .rule import REDUCTIONS, Rule, Scope
+from ..spec import Epilogue
+from .rule import REDUCTIONS, Node, Rule, Scope
 
 _ARITHMETIC = {"add": "{0} + {1}", "sub": "{0} - {1}", "mul": "{0} * {1}", "div": "{0} / {1}"}
 _FUNCTIONS = ("abs", "sqrt", "exp", "log", "floor", "sin", "cos", "erf")
@@ -17,6 +18,13 @@ class Printer:
 
     def __init__(self, rule: Rule) -> None:
         self.rule = rule
+
+    @classmethod
+    def of_epilogue(cls, epilogue: Epilogue) -> list[str]:
+        """Computes `t<len(epilogue)>` from `values`."""
+        steps = [("input", (), "values"), *epilogue]
+        nodes = tuple(Node(op, args, Scope.ELEMENT, value) for op, args, value in steps)
+        return cls(Rule("epilogue", (), (), nodes, None, (), False)).statements(range(1, len(nodes)))
 
     def name(self, position: int) -> str:
         node = self.rule.nodes[position]

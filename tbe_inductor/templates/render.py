@@ -47,6 +47,7 @@ def render(variant: Variant) -> str:
     cpp = variant.inputs.backend == "cpp"
     op = "gather" if variant.op == "lookup" and not variant.pooled else variant.op
     template = _environment.get_template(f"cpp/{op}.cpp.jinja" if cpp else f"triton/{op}.py.jinja")
+    printer = CppPrinter if cpp else TritonPrinter
     return "\n" + template.render(
         **vars(variant),
         **variant.inputs._asdict(),
@@ -57,7 +58,8 @@ def render(variant: Variant) -> str:
         formats={kind.format for kind in variant.kinds} - {""},
         coded=any(kind.format.startswith("int") for kind in variant.kinds),
         requantizes=variant.inputs.dense_dtype == torch.uint8,
-        printers=[(CppPrinter if cpp else TritonPrinter)(rule) for rule in variant.rules],
+        printers=list(map(printer, variant.rules)),
+        epilogue_lines=printer.of_epilogue(variant.epilogue),
         measures=any(rule.new_weight is None for rule in variant.rules),
         stochastic=any(rule.stochastic_rounding for rule in variant.rules),
     )
@@ -89,6 +91,7 @@ def _summary(variant: Variant) -> list[str]:
         "masks": variant.masked,
         "pruned rows": variant.pruned,
         "cached rows": variant.cached,
+        "an epilogue": variant.epilogue,
         "variable batch sizes": inputs.ragged,
         f"bounds_check={variant.bounds_check}": True,
     }

@@ -10,7 +10,7 @@ import torch
 
 from ..meta import Batch, info_B_num_bits
 from ..rules import Rule
-from ..spec import Spec, TableSpec, dtype_name
+from ..spec import Epilogue, Spec, TableSpec, dtype_name
 
 
 class Kind(NamedTuple):
@@ -62,6 +62,7 @@ class Variant:
     cached: bool
     bounds_check: str
     info_B_num_bits: int
+    epilogue: Epilogue
 
     @staticmethod
     def of(op: str, specs: Sequence[Spec], kinds: Iterable[Kind], inputs: Inputs) -> "Variant":
@@ -79,6 +80,7 @@ class Variant:
             any(table.placement == "cached" for table in tables),
             max((spec.bounds_check for spec in specs), key=("error", "warn", "ignore").index),
             info_B_num_bits(sum(len(spec.features) for spec in specs)),
+            specs[0].epilogue,
         )
 
     @functools.cached_property
