@@ -1,5 +1,7 @@
 """The only layer that touches private torch APIs, so that a new torch release is work in one place."""
 
+import functools
+import os
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -44,12 +46,20 @@ __all__ = [
     "pytree",
 ]
 
+_PLAIN_TYPES = {torch.Tensor, torch.nn.Parameter, type(None)}
 _SKIPS_PARAMETER_GUARDS = torch.__version__ < "2.14"
 
 below_autograd = torch._C._AutoDispatchBelowAutograd
+# As Inductor allocates, without the dispatcher.
+empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 find_cpp_compiler = cpp_builder.get_cpp_compiler
 load_cpp = CppPythonBindingsCodeCache.load_pybinding
 load_python = PyCodeCache.load
+
+
+def environment_reader(name: str) -> Callable[[], object]:
+    """Tells whether a variable has changed. `os.environ.get` raises twice inside for one that is not set."""
+    return functools.partial(os.environ._data.get, os.environ.encodekey(name))  # type: ignore[attr-defined]
 
 
 def backward_task() -> int | None:
@@ -128,7 +138,7 @@ def add_to_cache_keys(name: str, value: str) -> None:
 def is_plain_call(*args: torch.Tensor | None) -> bool:
     """Whether no subclass, mode, transform or profiler would see an op on `args`, so that dispatching it is idle."""
     return (
-        set(map(type, args)) <= {torch.Tensor, torch.nn.Parameter, type(None)}
+        _PLAIN_TYPES.issuperset(map(type, args))
         and not args[0].is_meta  # type: ignore[union-attr]
         and not torch._C._len_torch_dispatch_stack()
         and not torch._C._are_functorch_transforms_active()

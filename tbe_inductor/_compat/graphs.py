@@ -2,12 +2,14 @@
 
 import copy
 import importlib.metadata
+import itertools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._dynamo.source import TensorPropertySource
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.export import ExportedProgram
 from torch.utils._sympy.functions import FloorDiv as FloorDiv
@@ -19,8 +21,27 @@ def register_backend(name: str, backend: Callable[..., Any]) -> None:
         torch._dynamo.register_backend(backend, name=name)
 
 
-def inductor(mode: str | None, options: dict[str, Any] | None) -> Callable[[fx.GraphModule, Sequence[Any]], Any]:
-    return torch._TorchCompileInductorWrapper(mode, options, None)
+def inductor(
+    module: fx.GraphModule, inputs: Sequence[Any], mode: str | None, options: dict[str, Any] | None
+) -> Callable[..., Any]:
+    """Compiles Dynamo's graph. One for inference loses the inputs that only repeat a size or an offset of another.
+
+    Dynamo reads each of those through three Python calls, which for a loop over many tables outweigh the lookup. It
+    writes that code from the graph's inputs as a back end leaves them, unless it gave the back end a copy. A backward
+    graph could not do without them.
+    """
+    placeholders, kept = module.graph.find_nodes(op="placeholder"), []
+    may_train = torch.is_grad_enabled() or any(node.target is torch._C._set_grad_enabled for node in module.graph.nodes)
+    for node in placeholders:
+        source = getattr(node.meta.get("grapharg"), "source", None)
+        kept.append(may_train or bool(node.users) or not isinstance(source, TensorPropertySource))
+        if not kept[-1]:
+            module.graph.erase_node(node)
+    module.recompile()
+    compiled = torch._TorchCompileInductorWrapper(mode, options, None)(module, list(itertools.compress(inputs, kept)))
+    if all(kept):
+        return compiled
+    return lambda *args: compiled(*(itertools.compress(args, kept) if len(args) == len(kept) else args))
 
 
 def reset_inductor() -> None:

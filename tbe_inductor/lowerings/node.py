@@ -8,7 +8,7 @@ import sympy
 
 from .._compat import V, ir, pexpr, pytree
 from ..meta import Batch
-from ..runtime.loader import require_cpp_toolchain
+from ..runtime.loader import cpu_stamp, require_cpp_toolchain
 from ..spec import Spec
 from ..templates import Variant, cpp_types, render
 from . import package
@@ -62,7 +62,7 @@ class GeneratedKernel(ir.ExternKernel):
         wrapper.add_import_once("from tbe_inductor import runtime as tbe_runtime")
         source, backend = render(self.variant), self.variant.inputs.backend
         if backend == "cpp":
-            loader = f"async_compile.cpp_pybinding({cpp_types(self.variant)!r}, r'''{source}''')"
+            loader = f"async_compile.cpp_pybinding({cpp_types(self.variant)!r}, r'''{source}{cpu_stamp()}''')"
         else:
             loader = f"tbe_runtime.load_triton(r'''{source}''')"
         kernel = f"tbe_runtime.Kernel({backend!r}, {self.variant.key!r}, {_define(wrapper, self.variant.op, loader)})"

@@ -143,8 +143,10 @@ class _Trained(nn.Module):
 
     def _is_training(self) -> bool:
         """A weight that `functional_call` swapped in is not the optimizer's, and gets an ordinary gradient."""
+        if not torch.is_grad_enabled() or _compat.is_exporting():
+            return False
         weight, binding = self.weight, self._tbe
-        if not torch.is_grad_enabled() or weight is not binding.weight or _compat.is_exporting():
+        if weight is not binding.weight:
             return False
         if weight.dtype != binding.dtype:  # converted through `.data`
             binding.describe(self)  # type: ignore[arg-type]

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .. import _compat, meta, runtime
 from ..meta import Batch
+from ..runtime.loader import cpu_stamp
 from ..runtime.update import decode_kinds
 from ..spec import Spec
 from ..templates import digest
@@ -23,7 +24,7 @@ _BATCH = "Tensor indices, Tensor offsets, Tensor? per_sample_weights, SymInt[]? 
 
 def _stamp_caches() -> None:
     """Inductor's caches see neither templates nor lowerings, and would serve another version's kernels."""
-    _compat.add_to_cache_keys("tbe_inductor", f"{digest()} {os.environ.get('TBE_BACKEND')}")
+    _compat.add_to_cache_keys("tbe_inductor", f"{digest()} {cpu_stamp()} {os.environ.get('TBE_BACKEND')}")
 
 
 _stamp_caches()

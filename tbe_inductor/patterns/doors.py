@@ -20,7 +20,7 @@ def backend(
 ) -> Callable[..., Any]:
     """Inductor, on a graph whose lookups are batched. That comes first, so Inductor's caches key on the result."""
     batch_lookups(module)
-    return graphs.inductor(mode, options)(module, inputs)
+    return graphs.inductor(module, inputs, mode, options)
 
 
 backend.reset = graphs.reset_inductor  # type: ignore[attr-defined]

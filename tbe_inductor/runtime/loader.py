@@ -1,7 +1,10 @@
 """Chooses a back end, and compiles kernel text with Inductor's code caches."""
 
+import contextlib
 import functools
+import hashlib
 import os
+import platform
 import sysconfig
 from collections.abc import Callable
 from pathlib import Path
@@ -50,6 +53,15 @@ def require_cpp_toolchain() -> None:
         ) from None
 
 
+@functools.cache
+def cpu_stamp() -> str:
+    """A comment that ties C++ to this kind of CPU. Inductor compiles with `-march=native`, and keys on those words."""
+    flags = [platform.machine(), platform.processor()]
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as info:
+        flags.append(next((line for line in info if line.startswith(("flags", "Features"))), ""))
+    return f"// For CPU {hashlib.sha256(repr(flags).encode()).hexdigest()[:12]}\n"
+
+
 def load_triton(source: str) -> Callable[..., None]:
     return _compat.load_python(source).kernel
 
@@ -60,7 +72,7 @@ def load(variant: Variant) -> Callable[..., None]:
         return load_triton(render(variant))
     require_cpp_toolchain()
     try:
-        return _compat.load_cpp(cpp_types(variant), render(variant))
+        return _compat.load_cpp(cpp_types(variant), render(variant) + cpu_stamp())
     except _compat.CppCompileError as error:
         if Path(sysconfig.get_path("include"), "Python.h").exists():
             raise

@@ -15,11 +15,12 @@ from ..memory import gather_pages, pin, prepare_output
 from ..meta import Batch, check_batch, check_sizes, check_tables, device_of, output_shape
 from ..spec import Spec
 from ..templates import Kind, Variant
-from . import cache, faults, passes
+from . import cache, faults, passes, repeats
 from .loader import Kernel, backend_for, inputs_of
-from .plan import Location, Plan, with_adjacent_columns
+from .plan import Location, Plan, function_for, with_adjacent_columns
 
 _Caches = Sequence[cache.RowCache]
+_backend_setting = _compat.environment_reader("TBE_BACKEND")
 _clock = itertools.count(1)  # by which a cache tells how long ago a row was used
 
 
@@ -38,7 +39,14 @@ def lookup(
             "A compiled graph would drop the tangents of its inputs. Use forward-mode AD on the uncompiled module, "
             "or compile a function that has the torch.func.jvp call inside it."
         )
-    plan, variant, caches = _prepare("lookup", kernel, spec, batch, weights, row_maps)
+    tensors, plain = [*weights, *row_maps], (batch[2] is None, batch[3] is None)
+    key = (spec, kernel, _backend_setting(), plain, len(weights), len(tensors), *map(Tensor.data_ptr, weights[:1]))
+    if (repeat := repeats.known.get(key)) and (result := repeat(batch, tensors, output)) is not None:
+        return result
+
+    guard, plan, variant, caches = _prepare("lookup", kernel, spec, batch, weights, row_maps)
+    if variant.inputs.backend == "cpp" and not variant.inputs.ragged and not caches:
+        repeats.Repeat(plan, function_for(kernel, variant), guard, tensors).remember(key)
     if output is None:
         output = torch.empty(output_shape(spec, batch), dtype=spec.output_dtype, device=plan.device)
     prepare_output(output)
@@ -49,7 +57,7 @@ def lookup(
 def prefetch(
     kernel: Kernel | None, spec: Spec, batch: Batch, weights: Sequence[Tensor], row_maps: Sequence[Tensor] = ()
 ) -> None:
-    plan, variant, caches = _prepare("prefetch", kernel, spec, batch, weights, row_maps)
+    _, plan, variant, caches = _prepare("prefetch", kernel, spec, batch, weights, row_maps)
     if caches:
         _launch(kernel, plan, variant, caches, batch, weights[0], batch.indices)
 
@@ -63,7 +71,7 @@ def weight_grad(
     output: Tensor,
     row_maps: Sequence[Tensor] = (),
 ) -> None:
-    plan, variant, caches = _prepare("weight_grad", kernel, spec, batch, weights, row_maps)
+    _, plan, variant, caches = _prepare("weight_grad", kernel, spec, batch, weights, row_maps)
     grad, record = with_adjacent_columns(grad), faults.record_for(grad)
     cache.in_turn(caches, plan.bind(kernel, variant, (batch,), batch, grad, grad=grad, output=output, faults=record))
     faults.raise_after_backward(record, [spec])
@@ -85,7 +93,7 @@ def _launch(
 
 def _prepare(
     op: str, kernel: Kernel | None, spec: Spec, batch: Batch, weights: Sequence[Tensor], row_maps: Sequence[Tensor]
-) -> tuple[Plan, Variant, _Caches]:
+) -> tuple[Callable[..., bool], Plan, Variant, _Caches]:
     """Checks a call. All but its sizes is checked once, and after that only compared with what passed, in C++."""
     vectors = batch[: 2 if batch.per_sample_weights is None else 3]
     tensors, device = [*weights, *row_maps], device_of(spec, batch, weights)
@@ -96,13 +104,14 @@ def _prepare(
     for guard, plan, variant in tuple(candidates):
         if guard(*vectors, *tensors):
             check_sizes(spec, batch)
-            return plan, variant, caches
+            return guard, plan, variant, caches
     check_tables(spec, weights, row_maps, device)
     check_batch(spec, batch, device)
     plan = _plan(spec, weights, row_maps, caches, device)
     variant = plan.variant(op, inputs_of(kernel, batch, spec.output_dtype))
-    candidates.appendleft((_compat.tensor_guard(tensors, any_size=vectors), plan, variant))
-    return plan, variant, caches
+    guard = _compat.tensor_guard(tensors, any_size=vectors)
+    candidates.appendleft((guard, plan, variant))
+    return guard, plan, variant, caches
 
 
 def _reach_host(spec: Spec, weights: Sequence[Tensor], device: torch.device) -> _Caches:

@@ -105,7 +105,7 @@ class Plan:
         **arguments: Any,
     ) -> Callable[[], None]:
         """The launch of `variant` on `batch`, which is all of `batches`, with `dense` as output or its gradient."""
-        function = kernel.function if kernel and kernel.variant_key == variant.key else load(variant)
+        function = function_for(kernel, variant)
         indices, offsets, per_sample_weights, _ = batch
         arguments.update(
             features=self.features,
@@ -129,6 +129,10 @@ class Plan:
     def _launch_triton(self, function: Callable[..., None], *values: Any) -> None:
         with torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext():
             function(*values, self)
+
+
+def function_for(kernel: Kernel | None, variant: Variant) -> Callable[..., None]:
+    return kernel.function if kernel and kernel.variant_key == variant.key else load(variant)
 
 
 def alignment(tensors: Sequence[Tensor]) -> int:
