@@ -13,13 +13,13 @@ test: $(VENV)/.installed-test $(VENV)/.installed-torchrec
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist loadfile
 
 # The suite on the oldest torch that is supported, without TorchRec and FBGEMM.
 # Lint and types are checked against the newest only.
 test-oldest:
 	$(MAKE) VENV=.venv-oldest TORCH='torch==2.11.*' .venv-oldest/.installed-test
-	.venv-oldest/bin/pytest -n 2
+	.venv-oldest/bin/pytest -n 2 --dist loadfile
 
 benchmark: $(VENV)/.installed-fbgemm
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -6,10 +6,12 @@ import platform
 import re
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
+
+_WARM_UP = 3
 
 
 def seconds(work: Callable[[], object], device: torch.device) -> float:
@@ -19,6 +21,24 @@ def seconds(work: Callable[[], object], device: torch.device) -> float:
     work()
     synchronise()
     return time.perf_counter() - start
+
+
+def race(
+    entrants: Sequence[Callable[[], Callable[[], object]]], rounds: int, device: torch.device
+) -> list[list[float]]:
+    """Each entrant's seconds in each round, after a warm-up. Calling an entrant prepares its work, which is not timed.
+
+    Each goes first in turn. It should draw a batch of its own: a repeated one would find its rows in the cache.
+    """
+    samples: list[list[float]] = [[] for _ in entrants]
+    for number in range(_WARM_UP + rounds):
+        for turn in range(number, number + len(entrants)):
+            samples[turn % len(entrants)].append(seconds(entrants[turn % len(entrants)](), device))
+    return [own[_WARM_UP:] for own in samples]
+
+
+def milliseconds(samples: Sequence[float]) -> float:
+    return 1e3 * statistics.median(samples)
 
 
 def peak_bytes(work: Callable[[], object], device: torch.device) -> int | None:

@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import json
 import multiprocessing
-import statistics
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -24,23 +23,22 @@ from .workloads import STANDARD, Workload
 
 _CPU = torch.device("cpu")
 _SMALL_BATCHES = (1, 32)
-_WARM_UP = 3
 
 
 def parse_arguments() -> tuple[argparse.Namespace, dict[str, Workload]]:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.package", description=__doc__)
     parser.add_argument("--workloads", nargs="*", choices=STANDARD, default=list(STANDARD))
-    parser.add_argument("--most-rows", type=int, help="caps each table's rows, for a small machine")
+    parser.add_argument("--max-rows", type=int, help="caps each table's rows, for a small machine")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--rounds", type=int, default=41, help="timed calls of each contender; more at small batches")
     parser.add_argument("--gigabytes", type=float, default=4, help="of the table whose memory is measured; 0 for none")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     args = parser.parse_args()
-    if min(args.threads, args.rounds, 1 if args.most_rows is None else args.most_rows) < 1 or args.gigabytes < 0:
-        parser.error("--most-rows, --threads and --rounds must be 1 or more, and --gigabytes 0 or more")
+    if min(args.threads, args.rounds, 1 if args.max_rows is None else args.max_rows) < 1 or args.gigabytes < 0:
+        parser.error("--max-rows, --threads and --rounds must be 1 or more, and --gigabytes 0 or more")
     workloads = {name: STANDARD[name] for name in args.workloads}
     return args, {
-        name: dataclasses.replace(workload, rows=[min(rows, args.most_rows or rows) for rows in workload.rows])
+        name: dataclasses.replace(workload, rows=[min(rows, args.max_rows or rows) for rows in workload.rows])
         for name, workload in workloads.items()
     }
 
@@ -76,18 +74,17 @@ def verify(name: str, output: Tensor, weights: list[Tensor], indices: Tensor, of
 
 
 def race(runners: list[Contender], workload: Workload, rounds: int, generator: torch.Generator) -> dict[str, float]:
-    """Each contender's median, in milliseconds. Each goes first in turn, and no batch is used twice."""
+    """Each contender's median, in milliseconds."""
     for runner in runners:
         batch = workload.draw(generator)
         verify(runner.name, runner.lookup(runner.arguments(*batch)), list(runners[0].weights), *batch)
-    samples: dict[str, list[float]] = {runner.name: [] for runner in runners}
+
+    def work(runner: Contender) -> Callable[[], Tensor]:
+        return functools.partial(runner.forward, *runner.arguments(*workload.draw(generator)))
+
     with torch.no_grad():
-        for number in range(_WARM_UP + rounds):
-            first = number % len(runners)
-            for runner in runners[first:] + runners[:first]:
-                work = functools.partial(runner.forward, *runner.arguments(*workload.draw(generator)))
-                samples[runner.name].append(measure.seconds(work, _CPU))
-    return {name: statistics.median(seconds[_WARM_UP:]) * 1e3 for name, seconds in samples.items()}
+        samples = measure.race([functools.partial(work, runner) for runner in runners], rounds, _CPU)
+    return {runner.name: measure.milliseconds(own) for runner, own in zip(runners, samples, strict=True)}
 
 
 def compare(name: str, workload: Workload, rounds: int, path: Path) -> list[dict[str, Any]]:

@@ -13,8 +13,6 @@ from .contenders import Contender, Scenario
 from .verify import verify
 from .workloads import Workload
 
-_WARM_UP = 3
-
 
 @dataclasses.dataclass
 class Result:
@@ -52,18 +50,13 @@ class Run:
             verify(contender, self.scenario, *self._draw())
 
     def time(self, task: str, rounds: int) -> list[Result]:
-        samples: dict[str, list[float]] = {contender.name: [] for contender in self.contenders}
-        for number in range(_WARM_UP + rounds):
-            # Each goes first in turn, and gets a batch of its own: a repeated one would find its rows in the cache.
-            first = number % len(self.contenders)
-            for contender in self.contenders[first:] + self.contenders[:first]:
-                samples[contender.name].append(measure.seconds(self._work(contender, task), self.device))
+        entrants = [functools.partial(self._work, contender, task) for contender in self.contenders]
+        samples = measure.race(entrants, rounds, self.device)
 
         elements = sum(length * dim for length, dim in zip(self.workload.lengths, self.workload.dims, strict=True))
         row_bytes = elements * self.workload.batch_size * self.scenario.dtype.itemsize
         results = []
-        for contender in self.contenders:
-            seconds = statistics.median(samples[contender.name][_WARM_UP:])
+        for contender, seconds in zip(self.contenders, map(statistics.median, samples), strict=True):
             peak = measure.peak_bytes(self._work(contender, task), self.device)
             results.append(
                 Result(contender.name, contender.ours, seconds * 1e3, row_bytes / seconds / 1e9, peak and peak / 1e6)

@@ -20,7 +20,6 @@ from .workloads import STANDARD, Workload
 
 _CPU = torch.device("cpu")
 _TORCH_NAMES = {"int8": "byte", "int4": "4bit"}
-_WARM_UP = 3
 
 
 class Contender(NamedTuple):
@@ -81,13 +80,11 @@ def compare(workload: Workload, dtype: str, rounds: int) -> dict[str, Any]:
         if not torch.allclose(contender.bind(*batch)(), expected, rtol=0, atol=tolerance):
             raise SystemExit(f"{contender.name} does not give the {dtype} output of torch's ops.")
 
-    samples: dict[Contender, list[float]] = {contender: [] for contender in contenders}
-    for number in range(_WARM_UP + rounds):
-        # Each goes first in turn, and gets a batch of its own: a repeated one would find its rows in the cache.
-        first = number % len(contenders)
-        for contender in contenders[first:] + contenders[:first]:
-            samples[contender].append(measure.seconds(contender.bind(*workload.draw(generator)), _CPU))
-    times = {contender: 1e3 * statistics.median(seconds[_WARM_UP:]) for contender, seconds in samples.items()}
+    def work(contender: Contender) -> Callable[[], Tensor]:
+        return contender.bind(*workload.draw(generator))
+
+    samples = measure.race([functools.partial(work, contender) for contender in contenders], rounds, _CPU)
+    times = dict(zip(contenders, map(measure.milliseconds, samples), strict=True))
     peer, own = (min(time for c, time in times.items() if c.ours == side) for side in (False, True))
     return {"speedup": peer / own, "milliseconds": {contender.name: time for contender, time in times.items()}}
 

@@ -6,9 +6,9 @@ It starts two CPU ranks of one thread each, which share the workload's batch. A 
 import argparse
 import dataclasses
 import datetime
+import functools
 import json
 import os
-import statistics
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -34,7 +34,6 @@ from tbe_inductor.interop.torchrec import EmbeddingBagCollectionSharder
 
 RANKS, CPU = 2, torch.device("cpu")
 SHARDERS = {"tbe": EmbeddingBagCollectionSharder, "FBGEMM": embeddingbag.EmbeddingBagCollectionSharder}
-_WARM_UP = 3
 
 
 def shard(workload: Workload, sharder: Any) -> Any:
@@ -92,17 +91,16 @@ class Rank:
                 _compare("update", *(weight.detach() - old for weight in new))
 
     def time(self, prepare: Callable[[Any, Any], Callable[[], Tensor]], rounds: int) -> dict[str, float]:
-        """Median milliseconds. Each kernel goes first in turn, and gets ids of its own."""
-        names, samples = list(self.modules), torch.zeros(len(self.modules), _WARM_UP + rounds, dtype=torch.float64)
-        for number in range(samples.shape[1]):
-            for position in (number % 2, 1 - number % 2):
-                work = prepare(self.modules[names[position]], self.draw())
-                dist.barrier()
-                samples[position, number] = measure.seconds(work, CPU)
+        """Each kernel's median, in milliseconds."""
+
+        def work(module: Any) -> Callable[[], Tensor]:
+            prepared = prepare(module, self.draw())
+            dist.barrier()
+            return prepared
+
+        samples = torch.tensor(measure.race([functools.partial(work, m) for m in self.modules.values()], rounds, CPU))
         dist.all_reduce(samples, dist.ReduceOp.MAX)
-        return {
-            name: 1e3 * statistics.median(row[_WARM_UP:]) for name, row in zip(names, samples.tolist(), strict=True)
-        }
+        return dict(zip(self.modules, map(measure.milliseconds, samples.tolist()), strict=True))
 
 
 def _compare(what: str, ours: Tensor, theirs: Tensor) -> None:

@@ -151,7 +151,7 @@ def test_a_gradient_outlives_the_graph_that_submitted_it(device, model):
     torch.testing.assert_close(snapshot(twin), snapshot(bags))
 
 
-def test_a_cached_graph_is_reused_only_by_the_same_source(monkeypatch):
+def test_a_cached_graph_is_reused_only_by_the_same_source_on_the_same_kind_of_cpu(monkeypatch):
     def hits():
         torch.compiler.reset()
         counters.clear()
@@ -163,4 +163,6 @@ def test_a_cached_graph_is_reused_only_by_the_same_source(monkeypatch):
     assert hits() == 2
     edited = str(torch.Generator().seed())
     monkeypatch.setattr(library, "digest", lambda: edited)
+    assert hits() == 0
+    monkeypatch.setattr(library, "cpu_stamp", lambda: "another CPU")
     assert hits() == 0

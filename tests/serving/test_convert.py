@@ -14,7 +14,7 @@ from ..rig import Rig, assert_same_bits
 from .rig import DTYPES, FEATURES, KEEP, TABLES, Served
 from .test_lookups import check
 
-STORED = Path(__file__).parent / "served-v1.pt"
+STORED = Path(__file__).parents[1] / "data" / "served-v1.pt"
 
 
 def skeleton():
