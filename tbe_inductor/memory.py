@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import mmap
 import os
+import threading
 import weakref
 
 import torch
@@ -12,11 +13,34 @@ from torch import Tensor
 from .errors import SetupError
 
 _HUGE_PAGE = 2 << 20
+_FEW_PAGES = 64 << 10
 _ALWAYS_FRESH = 32 << 20  # glibc maps an allocation of this size anew each time
 _MADV_COLLAPSE = 25
 _PORTABLE_MAPPED = 3  # cudaHostRegisterPortable | cudaHostRegisterMapped
 
 _pinned: weakref.WeakKeyDictionary[torch.UntypedStorage, torch.device] = weakref.WeakKeyDictionary()
+
+
+class _Pages:
+    """Memory on huge pages, which is handed out in order, and unmapped when no tensor is left in it."""
+
+    def __init__(self, size: int) -> None:
+        # A huge page must be aligned and lie wholly within the mapping, hence the margins. Untouched, they are free.
+        self.memory = mmap.mmap(-1, size + 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):  # a kernel built without them
+            self.memory.madvise(mmap.MADV_HUGEPAGE)
+        self.next = -torch.frombuffer(self.memory, dtype=torch.uint8).data_ptr() % _HUGE_PAGE
+        self.end = self.next + size
+
+    def take(self, like: Tensor) -> Tensor:
+        offset = self.next
+        self.next += like.nbytes + -like.nbytes % mmap.PAGESIZE  # CUDA pins whole pages, and each only once
+        return (
+            torch.frombuffer(self.memory, dtype=like.dtype, count=like.numel(), offset=offset).view(like.shape).detach()
+        )
+
+
+_shared = threading.local()  # the pages that tables smaller than one are filling
 
 
 def empty_table(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str | None) -> Tensor:
@@ -25,16 +49,16 @@ def empty_table(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
     if (
         type(tensor) is not Tensor
         or not tensor.is_cpu
-        or tensor.nbytes < _HUGE_PAGE
+        or tensor.nbytes < _FEW_PAGES
         or not hasattr(mmap, "MADV_HUGEPAGE")
     ):
         return tensor
-    # A huge page must be aligned and lie wholly within the mapping, hence the margins. Untouched, they take no memory.
-    memory = mmap.mmap(-1, tensor.nbytes + 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):  # a kernel built without them
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    offset = -torch.frombuffer(memory, dtype=torch.uint8).data_ptr() % _HUGE_PAGE
-    return torch.frombuffer(memory, dtype=dtype, count=tensor.numel(), offset=offset).view(shape).detach()
+    if tensor.nbytes >= _HUGE_PAGE:
+        return _Pages(tensor.nbytes).take(tensor)
+    pages = getattr(_shared, "pages", None)
+    if pages is None or pages.next + tensor.nbytes > pages.end:
+        pages = _shared.pages = _Pages(4 * _HUGE_PAGE)
+    return pages.take(tensor)
 
 
 def home(placement: str, device: torch.device) -> torch.device:

@@ -11,7 +11,7 @@ from .._compat import graphs
 from ..spec import Spec
 from . import layout, nodes, schedule
 from .effects import Effects
-from .features import Feature, Skipped, recognise
+from .features import UNUSED, Feature, Skipped, recognise
 from .pooling import with_pooling
 from .report import Report
 from .rewrite import Rewriter
@@ -24,13 +24,14 @@ def batch_lookups(module: fx.GraphModule, paths: dict[str, str] | None = None, r
     """Rewrites a graph of Dynamo's or export's in place. `paths` has the path of an input, by its node's name."""
     # A subgraph's input has the name of the outer graph's.
     paths = {node.name: graphs.source_path(node) for node in module.graph.find_nodes(op="placeholder")} | (paths or {})
-    report = report or Report()
+    is_explained, report = report is not None, report or Report()
     for child in module.modules():
         if isinstance(child, fx.GraphModule):
             _rewrite(child.graph, functools.partial(_table_name, paths), report)
             child.recompile()
     if report.fused or report.skipped:
-        log.info("%s", report)
+        is_slower = not is_explained and not {UNUSED}.issuperset(report.skipped.values())
+        log.log(logging.WARNING if is_slower else logging.INFO, "%s", report)
 
 
 def _table_name(paths: dict[str, str], weight: fx.Node) -> str:

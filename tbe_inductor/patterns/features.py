@@ -10,6 +10,8 @@ from torch import fx
 from ..spec import FLOAT_DTYPES, INDEX_DTYPES, MAX_DIM, MAX_ROWS, Spec, TableSpec
 from . import nodes
 
+UNUSED = "its result is not used"
+
 
 class Table(NamedTuple):
     weight: fx.Node
@@ -182,7 +184,7 @@ def _unsupported(call: _Call, chain: list[fx.Node]) -> str | None:
 
 def _unsupported_arguments(call: _Call, chain: list[fx.Node]) -> str | None:
     if not chain[-1].users or not nodes.readers(chain[-1]):
-        return "its result is not used"
+        return UNUSED
     if len(chain) > 1 and [user.args[1:] for user in chain[1:]] != [(0,)]:
         return "the other results of the ATen op are used"
     arguments = [x for x in (call.input, call.weight, call.offsets, call.per_sample_weights) if x is not None]

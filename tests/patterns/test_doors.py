@@ -67,6 +67,15 @@ def test_options_reach_inductor():
         torch.compile(Fields(sum), backend="tbe", mode="no-such")(torch.randint(9, (5, 3)))
 
 
+def test_a_lookup_that_is_left_to_inductor_is_logged_as_a_warning(caplog):
+    bag = nn.EmbeddingBag(9, 3, mode="max")
+    module = torch.export.export(bag, (torch.randint(9, (5, 3)),))
+    tbe.fuse(module)
+    assert [(r.levelname, r.message.splitlines()[-1]) for r in caplog.records if r.name.startswith("tbe")] == [
+        ("WARNING", '  weight: mode="max" is not supported')
+    ]
+
+
 class Mixed(nn.Module):
     def __init__(self):
         super().__init__()
