@@ -103,6 +103,8 @@ def of(table: TableSpec, weight: Tensor, device: torch.device) -> RowCache:
         drop(weight)
         if isinstance(weight, nn.Parameter):
             _watch_fused_optimizers()
+        # `.half().float()` frees the table, and its cache, and may then get the same address for the new one.
+        weakref.finalize(weight.untyped_storage(), _note_drop).atexit = False
         return _caches.setdefault(weight.untyped_storage(), {}).setdefault(
             _key(weight), RowCache(table, weight, device)
         )
@@ -149,7 +151,7 @@ def drop(weight: Tensor) -> None:
         if find(weight):
             settle(weight)
             del _caches[weight.untyped_storage()][_key(weight)]
-            RowCache.dropped += 1
+            _note_drop()
 
 
 def overwrite(weight: Tensor, rows: Tensor, values: Tensor) -> None:
@@ -166,6 +168,10 @@ def overwrite(weight: Tensor, rows: Tensor, values: Tensor) -> None:
             cache.tags[sets[found], way], cache.ranks[sets[found], way] = -1, 0
 
     in_turn([cache] if cache else [], write)
+
+
+def _note_drop() -> None:
+    RowCache.dropped += 1
 
 
 def _key(weight: Tensor) -> object:

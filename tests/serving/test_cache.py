@@ -271,6 +271,18 @@ def test_a_cache_is_freed_with_its_table():
     assert own() is None
 
 
+def test_no_update_is_lost_when_new_memory_has_the_address_of_the_old():
+    rigs = [placed(placement, "host").attach() for placement in ("cached", "device")]
+    for rig in rigs:
+        weight = rig.module.tables["a"].weight
+        memory = weight.detach().numpy().copy()
+        for _ in range(2):
+            weight.data = torch.from_numpy(memory)  # as .half().float() does, if malloc reuses the block
+            rig.run(read(rig, 1, 2)).sum().backward()
+            rig.module.state_dict()
+    assert_same_bits(*(rig.module.table_weights() for rig in rigs))
+
+
 def test_a_host_table_stays_on_the_host_when_its_module_moves():
     table = placed("cached", "host").module.tables["a"]
     with FakeTensorMode():
