@@ -79,7 +79,7 @@ class QuantizedTable(PlacedTable):
             values[ids[kept]] = formats.decode(self.spec, self.weight[rows[kept]])
         return values
 
-    @torch.no_grad()
+    @torch.inference_mode()  # the only mode that can write to a table that was loaded or moved in it
     def update_rows(self, ids: Tensor, values: Tensor) -> None:
         """Overwrites the rows of `ids` with float `values`. An id that is repeated takes its last value."""
         name, (rows, dim) = f"table {self.spec.name!r}", self.spec[1:3]
@@ -101,6 +101,7 @@ class QuantizedTable(PlacedTable):
         last = stored.diff(append=stored.new_full((1,), -1)) != 0
         cache.overwrite(self.weight, stored[last], formats.encode(self.spec, values[order[last]]))
 
+    @torch.inference_mode()
     def load_rows(self, rows: Tensor, layout: str = "fbgemm") -> None:
         """Overwrites all stored rows with another library's bytes.
 
@@ -182,7 +183,9 @@ class QuantizedTable(PlacedTable):
             raise checkpoint.refusal(f"table {self.spec.name!r} has no memory to copy into. Pass assign=True")
         self.settle(empty=True)
         if not assigned:
-            weight = (self.weight if self.weight.shape == weight.shape else self._allocate(len(weight))).copy_(weight)
+            own = self.weight if self.weight.shape == weight.shape else self._allocate(len(weight))
+            with torch.inference_mode():
+                weight = own.copy_(weight)
         self.weight, self.loss = weight, None
         row_map = None if row_map is None else row_map.to(self.device, copy=not assigned)
         return self.adopt(weight, row_map)

@@ -166,3 +166,16 @@ def test_a_state_dict_that_does_not_fit_changes_nothing(key, spoil, message):
     with pytest.raises(CheckpointError, match=message):
         rig.module.load_state_dict({**state, key: spoil(state[key])})
     check(rig, rig.draw(shortest=1))
+
+
+def test_a_table_that_was_made_in_inference_mode_is_written_outside_it():
+    rig = Served(placement="cached")
+    state, call = copy.deepcopy(rig.module.state_dict()), rig.call([6], [1] + [0] * 7)
+    with torch.inference_mode():
+        served = copy.deepcopy(rig.module)
+    table, before = served.tables["hashed"], served(call.indices, call.offsets)
+    for restore in (lambda: served.load_state_dict(state), lambda: table.load_rows(state["tables.hashed.weight"])):
+        served.update_rows("hashed", torch.tensor([6]), torch.ones(1, 41))
+        assert served(call.indices, call.offsets)[0, :41].eq(1).all()
+        restore()
+        assert_same_bits(served(call.indices, call.offsets), before)
