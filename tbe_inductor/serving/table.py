@@ -1,7 +1,7 @@
 """One quantised table."""
 
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +27,13 @@ class Loss(NamedTuple):
     relative_error: float  # the L2 norm of the errors over that of the rows
 
 
+class _Ties(weakref.WeakSet["QuantizedTable"]):
+    """Tables that were made from one weight. A copy starts empty, and each table that is copied joins it."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Ties, ()
+
+
 class QuantizedTable(PlacedTable):
     """Holds uint8 rows as the buffer `weight` and, if the table is pruned, the map from id to row as `row_map`.
 
@@ -41,6 +48,7 @@ class QuantizedTable(PlacedTable):
         check_choice(f"Table {spec.name!r}: dtype", spec.format, FORMATS)
         self.spec = spec
         self.readers: weakref.WeakSet[Any] = weakref.WeakSet()  # each has a `_tables_changed` method
+        self._ties = _Ties([self])
         self.register_buffer("weight", torch.empty(0, device=self._home()))
         self.register_buffer("row_map", None)
         row_map, rows = (None, spec.rows) if remapping is None else self._map_of(remapping)
@@ -57,7 +65,8 @@ class QuantizedTable(PlacedTable):
         """A table over the same tensors, with the name, pooling and padding of `spec`."""
         table = QuantizedTable(spec, "meta")
         table.adopt(self.weight, self.row_map)
-        table._device, table.loss = self._device, self.loss
+        table._device, table.loss, table._ties = self._device, self.loss, self._ties
+        self._ties.add(table)
         return table
 
     def remap(self, remapping: Tensor | None) -> None:
@@ -144,6 +153,18 @@ class QuantizedTable(PlacedTable):
         pruned = f", {len(self.weight)} rows stored" if self.spec.pruning else ""
         return f"{self.spec.rows}, {self.spec.dim}, {self.spec.format}{pruned}{super().extra_repr()}"
 
+    def _twins(self) -> list["QuantizedTable"]:
+        """The other tables that are still over this one's memory. torch keeps Parameters tied, but not buffers."""
+        others = [table for table in self._ties if table is not self and table.placement == self.placement]
+        return [table for table in others if table.weight.untyped_storage() is self.weight.untyped_storage()]
+
+    def _apply(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        twins = self._twins()
+        super()._apply(convert, recurse)
+        for twin in twins:
+            twin.weight, twin.row_map, twin._device = self.weight, self.row_map, self._device
+        return self
+
     def _stored_rows(self, ids: Tensor) -> Tensor:
         return ids if self.row_map is None else pruning.find(self.row_map, ids.to(self.row_map.device)).to(ids.device)
 
@@ -186,15 +207,20 @@ class QuantizedTable(PlacedTable):
             own = self.weight if self.weight.shape == weight.shape else self._allocate(len(weight))
             with torch.inference_mode():
                 weight = own.copy_(weight)
-        self.weight, self.loss = weight, None
+        twins = [] if assigned else self._twins()  # assigned tables are tied as the state dict's are
+        self.weight = weight
         row_map = None if row_map is None else row_map.to(self.device, copy=not assigned)
-        return self.adopt(weight, row_map)
+        for table in (self, *twins):
+            table.loss = None
+            table.adopt(weight, row_map)
+        return None
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in super().__getstate__().items() if key != "readers"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({**state, "readers": weakref.WeakSet()})
+        self._ties.add(self)
 
 
 def _describe(value: object) -> object:

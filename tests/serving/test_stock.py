@@ -75,3 +75,16 @@ def test_what_is_not_served_fast_says_so():
     assert type(served.top) is nn.EmbeddingBag
     with pytest.warns(UserWarning, match="decodes all of it"):
         assert torch.equal(served.rows.weight, model.rows.weight)
+
+
+@pytest.mark.parametrize("placement", ["device", "cached"])
+def test_tied_tables_stay_tied_when_they_are_moved_or_loaded(placement):
+    model, ids = nn.ModuleDict({name: nn.Embedding(9, 3) for name in "ab"}), torch.tensor([1])
+    model.b.weight = model.a.weight
+    whole, pruned = (tbe.quantize(model, "int8", keep=keep, placement=placement) for keep in ({}, {"a": KEEP[:9]}))
+    moved, reloaded = copy.deepcopy(whole).to("meta").to_empty(device="cpu"), copy.deepcopy(whole)
+    for served, source in ((moved, whole), (reloaded, pruned)):
+        served.load_state_dict(source.state_dict())
+        served.update_rows("a", ids, torch.ones(1, 3))
+        assert served.b(ids).eq(1).all()
+        assert torch.equal(source.b(ids), pruned.b(ids))
