@@ -13,7 +13,7 @@ from .. import _compat
 from ..errors import ArgumentTypeError, ConfigError, ShapeError
 from ..modules import EmbeddingBags, Embeddings
 from ..modules.base import Lookup, check
-from ..modules.stock import Stock
+from ..modules.stock import Stock, StockTable
 from ..spec import FLOAT_DTYPES, FORMATS, Spec, check_choice
 from . import formats
 from .lookups import QuantizedEmbeddingBags, QuantizedEmbeddings, QuantizedLookup
@@ -61,6 +61,8 @@ def quantize(
     for position, source in enumerate(sources):
         spec = source.spec.placed(placements.get(id(source.weight), source.spec.placement), cache, cache_policy)
         sources[position] = source._replace(spec=spec)
+        if isinstance(source.module, Stock) and hasattr(source.module, "table"):
+            raise ConfigError(f"Table {source.name!r} has an attribute 'table', which its copy needs. Rename it.")
         if id(source.weight) not in dtypes:
             raise ConfigError(f'dtype has no entry for table {source.name!r}. Give it one; "fp32" loses nothing.')
         check_choice(f"Table {source.name!r}: dtype", dtypes[id(source.weight)], tuple(FORMATS))
@@ -82,6 +84,10 @@ def quantize(
             memo[id(source.module)] = table
     for _, lookup in float_lookups(module):
         memo[id(lookup)] = _over(lookup, memo, output_dtype)
+    for source in sources:
+        trained = StockTable(source.module, source.name) if isinstance(source.module, Stock) else source.module
+        if trained.owner:  # a model may hold its optimizer, and that the float tables
+            memo[id(trained.owner.optimizer)] = None
     for source in sources:
         if isinstance(source.module, Stock):
             stand_in(source.module, memo[id(source.module)], output_dtype, memo)

@@ -88,3 +88,16 @@ def test_tied_tables_stay_tied_when_they_are_moved_or_loaded(placement):
         served.update_rows("a", ids, torch.ones(1, 3))
         assert served.b(ids).eq(1).all()
         assert torch.equal(source.b(ids), pruned.b(ids))
+
+
+def test_an_optimizer_that_a_model_holds_is_left_out():
+    model = nn.ModuleDict({"ours": tbe.EmbeddingBags([tbe.Table(9, 3)]), "stock": nn.Embedding(9, 3)})
+    model.optimizers = [tbe.optim.SGD(module) for module in model.values()]
+    assert tbe.quantize(model, "int8").optimizers == [None, None]
+
+
+def test_an_attribute_is_not_replaced_by_the_rows():
+    module = nn.Embedding(9, 3)
+    module.table = nn.Linear(3, 3)
+    with pytest.raises(tbe.Error, match="has an attribute 'table'"):
+        tbe.quantize(module, "int8")
