@@ -12,13 +12,27 @@ from torch._inductor.codegen.cpp_utils import cexpr
 from torch._inductor.codegen.wrapper import AllocateLine
 from torch._inductor.virtualized import V
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._sympy.functions import FloorDiv
 
 _CATCH = "} catch (const std::exception& e) {"
 _RETHROW = "} catch (const std::invalid_argument& e) { throw std::runtime_error(e.what()); \\"
 
 
+def cpp_size(size: Any) -> str:
+    return cexpr(V.graph.sizevars.simplify(size))
+
+
 def cpp_sizes(sizes: Sequence[Any]) -> str:
-    return "{" + ", ".join(cexpr(V.graph.sizevars.simplify(size)) for size in sizes) + "}"
+    return "{" + ", ".join(map(cpp_size, sizes)) + "}"
+
+
+def size_divisors() -> set[Any]:
+    """What the sizes of the graph's tensors are divided by, other than constants."""
+    values = [node.meta.get("val") for node in V.graph.graph.nodes]
+    sizes: list[Any] = [size for value in values if isinstance(value, torch.Tensor) for size in value.shape]
+    expressions = {size.node.expr for size in sizes if isinstance(size, torch.SymInt)}
+    divisors = {division.args[1] for expression in expressions for division in expression.atoms(FloorDiv)}
+    return {divisor for divisor in divisors if divisor.free_symbols}
 
 
 def assumed_equalities() -> list[Any]:

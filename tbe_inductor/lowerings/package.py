@@ -49,6 +49,7 @@ def write_lookup(wrapper: Any, variant: Variant, arguments: Sequence[Any]) -> No
     aot.let_messages_out(wrapper)
     if aot.is_main_graph():
         _check_equalities(wrapper)
+        _check_divisors(wrapper)
         _check_inputs(wrapper)
         # With no constants loaded, a dense layer that comes before the lookup would crash.
         if isinstance(weights[0], ir.ConstantBuffer):
@@ -109,13 +110,31 @@ def _check_inputs(wrapper: Any) -> None:
 
 def _check_equalities(wrapper: Any) -> None:
     """Checks how the inputs' sizes are related, as when a dense input has to have the B that offsets imply."""
-    names: dict[sympy.Expr, sympy.Symbol] = {}
-    for position, name in enumerate(V.graph.graph_inputs):
-        buffer = V.graph.graph_inputs_original.get(name)
-        for d, size in enumerate(() if buffer is None else buffer.get_size()):
-            names.setdefault(size, sympy.Symbol(f"inputs[{position}].shape[{d}]", integer=True))
+    names = _size_names()
     for equality in aot.assumed_equalities():
         may_divide_by_zero = any(not call.args[-1].is_Integer for call in equality.atoms(sympy.Function))
         if equality.free_symbols <= names.keys() and not may_divide_by_zero:
             text = " == ".join(str(side.xreplace({s: names[s] for s in side.free_symbols})) for side in equality.args)
             aot.write_first(wrapper, f"tbe_check_equal({literal(text)}, {aot.cpp_sizes(equality.args)});")
+
+
+def _check_divisors(wrapper: Any) -> None:
+    """Refuses a size of 0 that others are divided by, at which a package of torch 2.11 dies of SIGFPE.
+
+    `nn.EmbeddingBag` counts the bags of 2-D ids by dividing by their length.
+    """
+    divisors = aot.size_divisors()
+    for size, name in _size_names().items():
+        if size in divisors:
+            message = literal(f"{name} is 0, but the model divides by it. Give it a size of 1 or more.")
+            aot.write_first(wrapper, f"if ({aot.cpp_size(size)} == 0) throw std::invalid_argument({message});")
+
+
+def _size_names() -> dict[sympy.Expr, sympy.Symbol]:
+    """What a message calls each of the inputs' sizes."""
+    names: dict[sympy.Expr, sympy.Symbol] = {}
+    for position, name in enumerate(V.graph.graph_inputs):
+        buffer = V.graph.graph_inputs_original.get(name)
+        for d, size in enumerate(() if buffer is None else buffer.get_size()):
+            names.setdefault(size, sympy.Symbol(f"inputs[{position}].shape[{d}]", integer=True))
+    return names

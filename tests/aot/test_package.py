@@ -288,6 +288,21 @@ def test_what_a_package_cannot_hold_is_refused(monkeypatch, tmp_path, backend, p
         aoti_compile_and_package(program, package_path=str(tmp_path / "model.pt2"), inductor_configs=dict(options))
 
 
+def test_bags_of_length_0_are_refused_before_anything_is_divided_by_that(monkeypatch):
+    def stop(graph, wrapper, *args, **kwargs):
+        sources.append(wrapper)
+        raise RuntimeError("not built")
+
+    sources, dynamic = [], torch.export.Dim.DYNAMIC
+    monkeypatch.setattr("torch._inductor.codecache.AotCodeCompiler.compile", stop)
+    ids = torch.zeros(5, 3).long()
+    program = torch.export.export(nn.EmbeddingBag(9, 4), (ids,), dynamic_shapes=({0: dynamic, 1: dynamic},))
+    with pytest.raises(Exception, match="not built"):
+        aoti_compile_and_package(tbe.fuse(program))
+    body = sources[0].partition("AOTInductorModel::run_impl(")[2]
+    assert body.index("inputs[0].shape[1] is 0, but the model divides by it") < body.index("div_floor")
+
+
 def test_the_cpp_wrapper_is_for_packages_only():
     rig = Rig()
     call = rig.draw()
