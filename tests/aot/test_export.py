@@ -44,6 +44,19 @@ def test_a_saved_program_takes_any_batch(make, strict):
         assert_close(loaded(*arguments(call)), oracle.lookup(*rig.terms(call)))
 
 
+@pytest.mark.parametrize("strict", [True, False])
+def test_a_size_oblivious_export_has_no_guard_against_small_batches(strict):
+    rig, dynamic = Rig(), {0: torch.export.Dim.DYNAMIC}
+    call = rig.draw(shortest=1)
+    with torch.fx.experimental._config.patch(backed_size_oblivious=True):
+        program = torch.export.export(
+            rig.module, (call.indices, call.offsets), dynamic_shapes=(dynamic, dynamic), strict=strict
+        )
+    for B in (1, 0):
+        call = rig.draw(B)
+        assert_close(program.module()(call.indices, call.offsets), oracle.lookup(*rig.terms(call)))
+
+
 def test_a_program_that_the_first_release_saved_still_runs():
     """Torch 2.11 saved it, from a module with these tables and features, and weights that count up in eighths."""
     a, b = np.arange(6 * 4).reshape(6, 4) / 8, np.arange(5 * 3).reshape(5, 3) / 8
