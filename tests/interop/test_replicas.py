@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 import tbe_inductor as tbe
 from tbe_inductor import errors
+from tbe_inductor.interop import fbgemm
 
 from ..optim.test_checkpoint import build, train
 from ..rig import Rig, assert_same_bits, snapshot
@@ -76,6 +77,18 @@ def refuses_a_stock_table(wrapper):
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp", "fully_shard"])
 def test_stock_tables_are_refused_too(pair, wrapper):
     pair.run(refuses_a_stock_table, wrapper)
+
+
+def refuses_the_adapter(wrapper):
+    model, where = Model(), (fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU)
+    model.bags = fbgemm.SplitTableBatchedEmbeddingBagsCodegen([(5, 9, *where)], [0, 0, 0])
+    with pytest.raises(errors.UsageError, match="EmbeddingBagCollectionSharder"):
+        step(WRAPPERS[wrapper](model))
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp", "fsdp with its own parameters", "fully_shard"])
+def test_fbgemms_fused_module_is_refused_though_nothing_steps_its_optimizer(pair, wrapper):
+    pair.run(refuses_the_adapter, wrapper)
 
 
 def raises_once_wrapped():

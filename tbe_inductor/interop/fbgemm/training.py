@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._compat import distributed
 from ...errors import ArgumentTypeError, ConfigError, IdError, ShapeError, UsageError
 from ...optim import RowwiseAdagrad, settings
+from ...optim.replicas import refuse_fsdp
 from . import arguments, optimizers
 from .base import pooling_options
 from .cache import Residence, take_cache_options
@@ -107,6 +109,9 @@ class SplitTableBatchedEmbeddingBagsCodegen(FusedTables):
         if unsupported:
             known = "hash_zch_identities", "hash_zch_runtime_meta", "vbe_output", "vbe_output_offsets"
             arguments.refuse(unsupported, dict.fromkeys(known))
+        # FSDP swaps the Parameters, so no update would reach our optimizer, and nobody calls its step().
+        if distributed.is_under_fsdp(self) and torch.is_grad_enabled():
+            refuse_fsdp([table for table in self._lookup.tables.values() if table.weight.requires_grad])
         options = pooling_options(self._pooled, feature_requires_grad, batch_size_per_feature_per_rank)
         return self._lookup(indices, offsets, per_sample_weights, **options)
 
