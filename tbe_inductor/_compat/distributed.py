@@ -19,15 +19,8 @@ def is_running() -> bool:
 
 @functools.cache
 def ddp_modules() -> weakref.WeakSet[DistributedDataParallel]:
-    """Every live DistributedDataParallel, which leaves no mark on what it wraps.
-
-    The heap is searched once for those that exist, and a hook sees the later ones adopt their module.
-    """
-    frozen = gc.get_freeze_count()
-    gc.unfreeze()  # or the search would miss them
-    found = weakref.WeakSet(item for item in gc.get_objects() if issubclass(type(item), DistributedDataParallel))
-    if frozen:
-        gc.freeze()
+    """The DistributedDataParallel modules that `search_heap` has found, or that a hook has seen adopt their module."""
+    found: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
     def note(parent: nn.Module, name: str, child: nn.Module | None) -> None:
         if isinstance(parent, DistributedDataParallel):
@@ -35,6 +28,17 @@ def ddp_modules() -> weakref.WeakSet[DistributedDataParallel]:
 
     nn.modules.module.register_module_module_registration_hook(note)
     return found
+
+
+def search_heap(kind: type) -> list[Any]:
+    """Notes every live DistributedDataParallel, which leaves no mark on what it wraps. Returns each `kind` it met."""
+    frozen = gc.get_freeze_count()
+    gc.unfreeze()  # or the search would miss them
+    found = [item for item in gc.get_objects() if issubclass(type(item), (DistributedDataParallel, kind))]
+    if frozen:
+        gc.freeze()
+    ddp_modules().update(item for item in found if isinstance(item, DistributedDataParallel))
+    return [item for item in found if isinstance(item, kind)]
 
 
 def replicated_by(ddp: DistributedDataParallel) -> list[Tensor]:

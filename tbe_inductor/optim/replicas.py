@@ -1,7 +1,7 @@
 """Refuses to train a table that DDP or FSDP holds. They average `.grad`, and a fused update never makes one."""
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -14,11 +14,15 @@ from .ownership import AnyTable, Seat
 
 # The parameters that each DistributedDataParallel replicates, by id.
 _replicated: weakref.WeakKeyDictionary[Any, dict[int, Tensor]] = weakref.WeakKeyDictionary()
+# The seats that were alive when the heap was last searched, so that one search serves many optimizers.
+_searched: weakref.WeakSet[Seat] = weakref.WeakSet()
 
 
-def refuse_replicas(seats: Iterable[Seat]) -> None:
+def refuse_replicas(seats: Sequence[Seat]) -> None:
     if not distributed.is_running():
         return
+    if seats and seats[-1] not in _searched:  # a copied or unpickled DDP passes no hook, but its tables have new seats
+        _searched.update([seats[-1], *distributed.search_heap(Seat)])
     tables = [table for seat in seats if seat.weight.requires_grad for table in seat.tables]
     refuse_fsdp(tables)
     for ddp in distributed.ddp_modules():

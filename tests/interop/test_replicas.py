@@ -98,8 +98,7 @@ def raises_once_wrapped():
     with pytest.raises(errors.UsageError, match="DistributedDataParallel"):
         step(wrapped)  # backward alone, since nothing obliges a loop to call step()
 
-    tbe._compat.distributed.ddp_modules.cache_clear()  # as in a process whose first update is yet to come
-    wrapped = DDP(Model())
+    wrapped = copy.deepcopy(DDP(Model()))  # which passes no hook
     tbe.optim.RowwiseAdagrad(wrapped)
     gc.freeze()
     with pytest.raises(errors.UsageError, match="DistributedDataParallel"):
