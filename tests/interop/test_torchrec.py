@@ -14,9 +14,13 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.optim import _apply_optimizer_in_backward as apply_in_backward
 from torch.testing import assert_close
+from torchrec.distributed import sharding_plan
+from torchrec.distributed.mc_embeddingbag import ManagedCollisionEmbeddingBagCollectionSharder
 from torchrec.distributed.model_parallel import DistributedModelParallel
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
-from torchrec.distributed.types import ShardingEnv, ShardingEnv2D
+from torchrec.distributed.types import ShardingEnv, ShardingEnv2D, ShardingPlan
+from torchrec.modules import mc_modules
+from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
 
 import tbe_inductor as tbe
 from tbe_inductor import errors
@@ -141,6 +145,41 @@ def learns_position_weights():
 
 def test_a_feature_processor_gets_the_gradients_that_fbgemm_gives_it(pair):
     pair.run(learns_position_weights)
+
+
+def train_with_evictions(fused_params, kernel):
+    """Only table b is given ids, so many that it evicts some. Table a, before it, has two features."""
+    torch.manual_seed(0)
+    case, meta = Case("row row row", rows=dict.fromkeys("abc", 8)), torch.device("meta")
+    bags, policy = sharding.Model(case, meta).sparse, mc_modules.DistanceLFU_EvictionPolicy()
+    maps = {name: mc_modules.MCHManagedCollisionModule(8, meta, policy, 2, input_hash_size=100) for name in case.rows}
+    managed = ManagedCollisionEmbeddingBagCollection(
+        bags, mc_modules.ManagedCollisionCollection(maps, bags.embedding_bag_configs())
+    )
+    chosen = ManagedCollisionEmbeddingBagCollectionSharder(sharding.sharder(case, fused_params, kernel))
+    styles = dict.fromkeys(case.rows, sharding_plan.row_wise())
+    plan = sharding_plan.construct_module_sharding_plan(managed, styles, chosen, 2, 2, "cpu")
+    for entry in plan.values():
+        entry.compute_kernel = "fused"
+    model = DistributedModelParallel(
+        torch.nn.Sequential(managed), None, sharding.CPU, ShardingPlan({"0": plan}), [chosen]
+    )
+    tables = model.module[0]._embedding_module
+    before, lengths = gathered(tables.state_dict()), torch.tensor([0, 0, 0, 0, 4, 4, 0, 0])
+    for _ in range(4):
+        features = torchrec.KeyedJaggedTensor(list("xzyw"), torch.randint(100, (8,)), lengths=lengths)
+        model(features)[0].values().sum().backward()
+    return before, gathered(tables.state_dict())
+
+
+def evicts():
+    close(*(train_with_evictions({"learning_rate": LR}, kernel) for kernel in ("tbe", "fbgemm")))
+    before, after = train_with_evictions(ADAGRAD, "tbe")
+    assert [key for key in before if not torch.equal(before[key], after[key])] == ["embedding_bags.b.weight"]
+
+
+def test_managed_collisions_evict_under_any_optimizer_and_from_their_own_table(pair):
+    pair.run(evicts)
 
 
 class Sign(tbe.optim.FusedOptimizer):

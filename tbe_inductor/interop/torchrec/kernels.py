@@ -17,6 +17,7 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from ... import _compat
 from ..._compat import distributed
+from ...optim import RowwiseAdagrad
 from .. import fbgemm
 from ..fbgemm.base import starts
 from .options import module_arguments
@@ -31,6 +32,16 @@ class _Optimizer(EmbeddingFusedOptimizer):
             for key, weight in self.params.items():
                 table = one_table.get("create_for_table") or key.removesuffix(".weight")
                 self.state[weight][f"{table}.step"] = module.iter  # not sharded, so it loads into any plan
+
+
+class _Tables(fbgemm.SplitTableBatchedEmbeddingBagsCodegen):
+    def reset_embedding_weight_momentum(
+        self, pruned_indices: Tensor, pruned_indices_offsets: Tensor, logical_table_ids: Tensor, buffer_ids: Tensor
+    ) -> None:
+        """TorchRec calls this for evicted ids under any optimizer, and numbers tables where FBGEMM numbers features."""
+        if self._recipe.cls is RowwiseAdagrad:
+            features = torch.tensor([self.feature_table_map.index(table) for table in logical_table_ids.tolist()])
+            super().reset_embedding_weight_momentum(pruned_indices, pruned_indices_offsets, features, buffer_ids)
 
 
 class _Kernel:
@@ -87,7 +98,7 @@ class _Fused(_Kernel, FusedOptimizerModule):
         config, on_gpu = self._config, device.type == "cuda"
         location = fbgemm.EmbeddingLocation.DEVICE if on_gpu else fbgemm.EmbeddingLocation.HOST
         compute = fbgemm.ComputeDevice.CUDA if on_gpu else fbgemm.ComputeDevice.CPU
-        self._emb_module = module = fbgemm.SplitTableBatchedEmbeddingBagsCodegen(
+        self._emb_module = module = _Tables(
             [(*shape, location, compute) for shape in shapes],
             device=device,
             table_names=[table.name for table in config.embedding_tables],
