@@ -204,6 +204,16 @@ def test_the_enums_are_fbgemms(theirs):
     assert [kind.bit_rate() for kind in SparseType] == [kind.bit_rate() for kind in theirs.SparseType]
 
 
+def test_a_member_compares_prints_and_converts_as_fbgemms(theirs):
+    assert split().optimizer == theirs.OptimType.EXACT_SGD != OptimType.ADAM
+    for kind in set(theirs.SparseType) - {SparseType.MX4, SparseType.NFP8}:  # whose two codes disagree there
+        own = {own: own for own in SparseType}[kind]
+        assert (str(own), own.as_int(), own.is_float()) == (str(kind), kind.as_int(), kind.is_float())
+        assert SparseType.from_int(kind.as_int()) is own
+    assert SparseType.from_dtype(torch.int8) is SparseType.INT8
+    assert [mode.do_pooling() for mode in PoolingMode] == [mode.do_pooling() for mode in theirs.PoolingMode]
+
+
 def test_every_default_of_fbgemm_is_accepted_and_is_ours(theirs):
     parameters = inspect.signature(theirs.SplitTableBatchedEmbeddingBagsCodegen).parameters
     defaults = {name: p.default for name, p in list(parameters.items())[2:]}

@@ -10,6 +10,19 @@ from ...errors import ArgumentTypeError, ConfigError
 E = TypeVar("E", bound=enum.Enum)
 
 
+class _Twin(enum.Enum):
+    """Equal to FBGEMM's member of the same name, as the integer enums are, for programs that keep importing those."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, enum.Enum) and (type(other).__name__, other.name) == (type(self).__name__, self.name)
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __str__(self) -> str:
+        return self.value if isinstance(self.value, str) else super().__str__()
+
+
 class EmbeddingLocation(enum.IntEnum):
     DEVICE = 0
     MANAGED = 1
@@ -28,6 +41,9 @@ class PoolingMode(enum.IntEnum):
     SUM = 0
     MEAN = 1
     NONE = 2
+
+    def do_pooling(self) -> bool:
+        return self is not PoolingMode.NONE
 
 
 class BoundsCheckMode(enum.IntEnum):
@@ -49,12 +65,12 @@ class WeightDecayMode(enum.IntEnum):
     DECOUPLE_GLOBAL = 5
 
 
-class CacheAlgorithm(enum.Enum):
+class CacheAlgorithm(_Twin):
     LRU = 0
     LFU = 1
 
 
-class EmbOptimType(enum.Enum):
+class EmbOptimType(_Twin):
     SGD = "sgd"
     EXACT_SGD = "exact_sgd"
     LAMB = "lamb"
@@ -78,7 +94,7 @@ class EmbOptimType(enum.Enum):
 OptimType = EmbOptimType
 
 
-class SparseType(enum.Enum):
+class SparseType(_Twin):
     FP32 = "fp32"
     FP16 = "fp16"
     FP8 = "fp8"
@@ -92,17 +108,31 @@ class SparseType(enum.Enum):
     def bit_rate(self) -> int:
         return int(self.value.lstrip("bfimnptx"))
 
+    def is_float(self) -> bool:
+        return "f" in self.value
+
+    def as_int(self) -> int:
+        return _CODES[self.value]
+
+    @staticmethod
+    def from_int(ty: int) -> "SparseType":
+        for name, code in _CODES.items():
+            if code == ty:
+                return SparseType(name)
+        raise ConfigError(f"No SparseType has the code {ty}.")
+
     def as_dtype(self) -> torch.dtype:
         return _DTYPES[self]
 
     @staticmethod
     def from_dtype(dtype: torch.dtype) -> "SparseType":
         for member, own in _DTYPES.items():
-            if own == dtype and member is not SparseType.FP8:
+            if own == (torch.uint8 if dtype == torch.int8 else dtype) and member is not SparseType.FP8:
                 return member
         raise ConfigError(f"No SparseType stands for {dtype}.")
 
 
+_CODES = {"fp32": 0, "fp16": 1, "int8": 2, "int4": 3, "int2": 4, "bf16": 5, "fp8": 6, "mx4": 8, "nfp8": 9}
 _DTYPES = {
     SparseType.FP32: torch.float32,
     SparseType.FP16: torch.float16,
