@@ -350,6 +350,12 @@ def test_rows_and_their_sums_can_be_reset():
     assert_same_bits(everything(module), [weights, state])
 
 
+def test_prepare_inputs_takes_all_of_fbgemms_arguments():
+    assert split().prepare_inputs(*draw(), prefetch_pipeline=False, vbe_output=None)[3] is None
+    with pytest.raises(errors.ConfigError, match="vbe_output"):
+        split().prepare_inputs(*draw(), vbe_output=torch.zeros(1))
+
+
 def test_a_bad_id_is_a_zero_row_or_an_error_and_is_never_repaired():
     indices, offsets = torch.tensor([0, 0, 5]), torch.arange(4)
     with pytest.warns(errors.IdWarning, match="table 'city'"):

@@ -122,10 +122,12 @@ class SplitTableBatchedEmbeddingBagsCodegen(FusedTables):
         per_sample_weights: Tensor | None = None,
         batch_size_per_feature_per_rank: Sequence[Sequence[int]] | None = None,
         force_cast_input_types: bool = True,
+        prefetch_pipeline: bool = False,
+        **unsupported: Any,
     ) -> tuple[Tensor, Tensor, Tensor | None, None]:
         """Checks a batch, at the cost of a lookup, and casts it. The last result is FBGEMM's kernels' VBE metadata."""
         with torch.no_grad():
-            self.forward(indices, offsets, per_sample_weights, None, batch_size_per_feature_per_rank)
+            self.forward(indices, offsets, per_sample_weights, None, batch_size_per_feature_per_rank, **unsupported)
         if force_cast_input_types or indices.dtype != offsets.dtype:
             offsets = offsets.to(indices.dtype)
             per_sample_weights = None if per_sample_weights is None else per_sample_weights.float()
