@@ -110,6 +110,10 @@ class Lookup(nn.Module):
                     f"{tuple(stored.shape) if isinstance(stored, Tensor) else type(stored)}. "
                     "None of this lookup's tables was changed."
                 )
+            if stored.dtype == torch.uint8:
+                raise CheckpointError(
+                    f"Table {name!r} is quantised in the state dict. Load it into a tbe.quantize copy."
+                )
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,6 +22,8 @@ from .sources import Source, by_weight, find_sources, float_lookups
 from .stock import stand_in
 from .table import Loss, QuantizedTable
 from .whole import cache_stats, table_weights, tables_of, update_rows
+
+_MOST_ROUNDING = 0.25  # fp8 rounds a value within its range by a sixteenth at most
 
 
 @torch.no_grad()
@@ -144,6 +147,12 @@ def _convert(source: Source, keep: Tensor | None, progress: tqdm) -> QuantizedTa
         progress.update(weight[part].nbytes)
     after = sum(buffer.nbytes for buffer in table.buffers())
     table.loss = Loss(weight.nbytes, after, stored, worst, (errors / norms) ** 0.5 if norms else 0.0)
+    if named.format.startswith("fp") and table.loss.relative_error > _MOST_ROUNDING:
+        warnings.warn(
+            f"Table {named.name!r} has a relative error of {table.loss.relative_error:.2f} as {named.format}, whose "
+            'range its values leave. "int8" has a scale for each row.',
+            stacklevel=3,
+        )
     return table
 
 

@@ -415,3 +415,12 @@ def test_the_adapter_trains_on_a_gpu(compiled):
 def test_neither_neighbour_is_imported_by_the_core_or_the_adapters():
     program = "import sys, tbe_inductor.interop.fbgemm; assert not {'torchrec', 'fbgemm_gpu'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_buffer_that_is_assigned_to_becomes_the_tables():
+    module = ours.SplitTableBatchedEmbeddingBagsCodegen([(5, 4, ours.EmbeddingLocation.HOST, ours.ComputeDevice.CPU)])
+    module.weights_host.data = torch.full((20,), 2.0)
+    output = module(torch.tensor([3]), torch.tensor([0, 1]))
+    output.sum().backward()
+    assert output.tolist() == [[2.0] * 4]
+    assert module.weights_host[12:16].tolist() == pytest.approx([1.99] * 4)

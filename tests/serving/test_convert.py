@@ -179,3 +179,12 @@ def test_a_table_that_was_made_in_inference_mode_is_written_outside_it():
         assert served(call.indices, call.offsets)[0, :41].eq(1).all()
         restore()
         assert_same_bits(served(call.indices, call.offsets), before)
+
+
+def test_values_too_small_for_fp8_are_warned_of_and_its_bytes_do_not_load_as_floats():
+    bags = tbe.EmbeddingBags([tbe.Table(9, 4)])
+    bags.tables["0"].weight.data.fill_(1e-4)
+    with pytest.warns(UserWarning, match="relative error of 1.00 as fp8"):
+        served = tbe.quantize(bags, "fp8")
+    with pytest.raises(tbe.errors.CheckpointError, match="is quantised"):
+        bags.load_state_dict(served.state_dict(), strict=False)

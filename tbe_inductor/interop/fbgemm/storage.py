@@ -61,6 +61,7 @@ class FusedTables(CacheMethods, FlatTables):
 
     def split_embedding_weights(self) -> list[Tensor]:
         """A `[rows, dim]` view of each table. That of a cached table is current until the next lookup."""
+        self._follow_buffers()
         weights = self._lookup.table_weights()
         return [weight.detach()[:rows] for weight, (rows, _) in zip(weights, self._shapes, strict=True)]
 
@@ -143,11 +144,19 @@ class FusedTables(CacheMethods, FlatTables):
         for step in self._steps[1:]:
             step.copy_(self._steps[0])
 
+    def _addresses(self) -> list[int]:
+        return [self.get_buffer(f"{prefix}_{memory}").data_ptr() for prefix in self._pieces for memory in _MEMORIES]
+
+    def _follow_buffers(self) -> None:
+        """A program may assign to a buffer, or to its `.data`. A compiled call cannot look."""
+        if not torch.compiler.is_compiling() and self._addresses() != self._bound:
+            self._bind()
+
     @torch.inference_mode(False)
     def _bind(self) -> None:
         """Makes the lookup's tables and the optimizer's state views of the buffers, wherever those now are."""
         tables: Iterable[Any] = self._lookup.tables.values()
-        weights = self._split("weights")
+        weights, self._bound = self._split("weights"), self._addresses()
         self.current_device = self.weights_dev.device
         self.iter = self.iter.to(weights[0].device)
         self._steps = [self.iter[0], *(self.iter[0].to(weight.device, copy=True) for weight in weights[1:])]

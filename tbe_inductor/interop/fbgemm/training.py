@@ -112,6 +112,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(FusedTables):
         # FSDP swaps the Parameters, so no update would reach our optimizer, and nobody calls its step().
         if distributed.is_under_fsdp(self) and torch.is_grad_enabled():
             refuse_fsdp([table for table in self._lookup.tables.values() if table.weight.requires_grad])
+        self._follow_buffers()
         options = pooling_options(self._pooled, feature_requires_grad, batch_size_per_feature_per_rank)
         return self._lookup(indices, offsets, per_sample_weights, **options)
 
