@@ -8,9 +8,9 @@ import sympy
 import torch
 
 from .. import runtime
-from .._compat import V, ir, lowering
+from .._compat import V, ir, lowering, pytree
 from ..meta import Batch
-from ..ops import library, sparse
+from ..ops import library, sparse, stock
 from ..runtime.loader import backend_for
 from ..runtime.update import decode_kinds
 from ..spec import Spec
@@ -101,6 +101,25 @@ def _(spec: Spec, batch: Batch, inputs: Inputs, grad: Any, kinds: str) -> list[A
     outputs = _outputs()
     GeneratedKernel(_updating(spec, kinds, inputs), runtime.table_grads, (spec, batch, grad, kinds, outputs), outputs)
     return outputs
+
+
+class _Pack(ir.FallbackKernel):
+    """Calls the op's function itself, as the dispatcher takes a microsecond for each item of its lists."""
+
+    def get_kernel_name(self) -> str:
+        return "tbe_stock.pack_features"
+
+    def codegen(self, wrapper: Any) -> None:
+        wrapper.add_import_once("from tbe_inductor.ops import stock as tbe_stock")
+        super().codegen(wrapper)
+
+
+@lowering.register_lowering(stock.pack, type_promotion_kind=None)
+def _(*args: Any) -> Any:
+    return pytree.tree_map(ir.TensorBox.create, _Pack.create(stock.pack, *args))
+
+
+lowering.make_fallback(stock.join_handles, warn=False)
 
 
 @lowering.register_lowering(sparse.table_grads, type_promotion_kind=None)
