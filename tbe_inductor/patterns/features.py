@@ -106,19 +106,8 @@ def _aten_embedding_bag(
     per_sample_weights: Any = None, include_last_offset: Any = False, padding_idx: Any = None,
 ) -> _Call:  # fmt: skip
     mode = {0: "sum", 1: "mean"}.get(mode, "max")
-    return _Call(
-        indices,
-        weight,
-        offsets,
-        None,
-        None,
-        scale_grad_by_freq,
-        mode,
-        sparse,
-        per_sample_weights,
-        include_last_offset,
-        padding_idx,
-    )
+    rest = sparse, per_sample_weights, include_last_offset, padding_idx
+    return _Call(indices, weight, offsets, None, None, scale_grad_by_freq, mode, *rest)
 
 
 def recognise(node: fx.Node, name_of: Callable[[fx.Node], str]) -> Feature | Skipped | None:
@@ -183,7 +172,7 @@ def _unsupported(call: _Call, chain: list[fx.Node]) -> str | None:
 
 
 def _unsupported_arguments(call: _Call, chain: list[fx.Node]) -> str | None:
-    if not chain[-1].users or not nodes.readers(chain[-1]):
+    if not nodes.readers(chain[-1]):
         return UNUSED
     if len(chain) > 1 and [user.args[1:] for user in chain[1:]] != [(0,)]:
         return "the other results of the ATen op are used"

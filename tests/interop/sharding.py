@@ -20,6 +20,7 @@ from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 from tbe_inductor.interop import torchrec as ours
 from tbe_inductor.runtime.plan import Plan
+from tbe_inductor.runtime.repeats import Repeat
 
 CPU, LR, DIM, B = torch.device("cpu"), 0.1, 8, 4
 ADAGRAD = {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD, "learning_rate": LR, "eps": 1e-3}
@@ -209,7 +210,12 @@ def local(optimizer):
 @contextlib.contextmanager
 def our_launches():
     """Lists the op of each kernel of ours that is launched. FBGEMM's modules may not run meanwhile."""
-    launches, bind = [], Plan.bind
+    launches, bind, repeat = [], Plan.bind, Repeat.__call__
+
+    def counted_repeat(*arguments):
+        output = repeat(*arguments)
+        launches.extend(["lookup"] * (output is not None))
+        return output
 
     def counted(plan, kernel, variant, *arguments, **keywords):
         launch = bind(plan, kernel, variant, *arguments, **keywords)
@@ -219,6 +225,7 @@ def our_launches():
     never = mock.Mock(side_effect=AssertionError("FBGEMM ran"))
     with (
         mock.patch.object(Plan, "bind", counted),
+        mock.patch.object(Repeat, "__call__", counted_repeat),
         mock.patch(theirs("Split"), never),
         mock.patch(theirs("Dense"), never),
     ):

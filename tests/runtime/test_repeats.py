@@ -1,0 +1,56 @@
+"""The short way of a repeated CPU lookup must notice all that the long way would."""
+
+import pytest
+import torch
+
+import tbe_inductor as tbe
+from tbe_inductor.runtime import plan
+
+from .. import oracle
+from ..rig import Call, Rig, as_numpy, assert_close
+
+
+def check(rig, call):
+    assert_close(rig.run(call), oracle.lookup(*rig.terms(call)))
+
+
+@pytest.fixture
+def rig():
+    rig = Rig()
+    with torch.no_grad():
+        check(rig, rig.draw())
+        yield rig
+
+
+def test_other_sizes_and_strides_take_the_short_way(rig, monkeypatch):
+    monkeypatch.setattr(plan.Plan, "bind", lambda *_, **__: pytest.fail("it took the long way"))
+    for B in (0, 1, 40):
+        call = rig.draw(B)
+        check(rig, Call(call.indices.repeat_interleave(2)[::2], call.offsets))
+
+
+def test_a_table_that_is_replaced_is_read_at_its_new_address(rig):
+    weight = rig.module.tables["b"].weight
+    weight.data = torch.randn_like(weight)
+    rig.tables["b"].weight = as_numpy(weight)
+    check(rig, rig.draw())
+    weight.data = weight.data[:2]
+    with pytest.raises(tbe.errors.ShapeError, match="'b' has shape"):
+        rig.run(rig.draw())
+
+
+def test_a_bad_batch_is_still_refused(rig):
+    call = rig.draw(shortest=1)
+    with pytest.raises(tbe.errors.OffsetsError, match=r"needs T \* B \+ 1"):
+        rig.run(Call(call.indices, call.offsets[1:]))
+    with pytest.raises(tbe.errors.IdError, match="is 99"):
+        rig.run(Call(call.indices.clone().fill_(99), call.offsets))
+    check(rig, call := rig.draw(weighted=True, shortest=1))
+    with pytest.raises(tbe.errors.ShapeError, match="one per id"):
+        rig.run(Call(call.indices, call.offsets, call.weights[1:]))
+
+
+def test_a_change_of_back_end_is_seen(rig, monkeypatch):
+    monkeypatch.setenv("TBE_BACKEND", "no such")
+    with pytest.raises(tbe.errors.SetupError, match="no such"):
+        rig.run(rig.draw())
