@@ -103,11 +103,11 @@ def _(spec: Spec, batch: Batch, inputs: Inputs, grad: Any, kinds: str) -> list[A
     return outputs
 
 
-class _Pack(ir.FallbackKernel):
+class _DirectCall(ir.FallbackKernel):
     """Calls the op's function itself, as the dispatcher takes a microsecond for each item of its lists."""
 
     def get_kernel_name(self) -> str:
-        return "tbe_stock.pack_features"
+        return "tbe_stock.pack_features" if self.op_overload is stock.pack else "torch.stack"
 
     def codegen(self, wrapper: Any) -> None:
         wrapper.add_import_once("from tbe_inductor.ops import stock as tbe_stock")
@@ -116,10 +116,12 @@ class _Pack(ir.FallbackKernel):
 
 @lowering.register_lowering(stock.pack, type_promotion_kind=None)
 def _(*args: Any) -> Any:
-    return pytree.tree_map(ir.TensorBox.create, _Pack.create(stock.pack, *args))
+    return pytree.tree_map(ir.TensorBox.create, _DirectCall.create(stock.pack, *args))
 
 
-lowering.make_fallback(stock.join_handles, warn=False)
+@lowering.register_lowering(stock.join_handles, type_promotion_kind=None)
+def _(handles: list[Any]) -> Any:
+    return ir.TensorBox.create(_DirectCall.create(stock.join_handles, handles))
 
 
 @lowering.register_lowering(sparse.table_grads, type_promotion_kind=None)

@@ -25,7 +25,8 @@ def pack_features(
     """
     starts, device = [0, *itertools.accumulate(map(Tensor.numel, ids))], ids[0].device
     sizes = [None if own is None else own.numel() for own in offsets]
-    ends = []  # of the bags, as [features, B]
+    ends: list[Tensor] = []  # of the bags
+    is_readable = device.type == "cpu" and not torch.compiler.is_compiling()
     for first, end in _runs(list(zip(bags, sizes, strict=True))):
         B, size, bounds = bags[first], sizes[first], _column(starts[first : end + 1], device)
         if known(B == 0) and known(starts[end] > starts[first]):
@@ -36,7 +37,11 @@ def pack_features(
                 torch.addcmul(start, _column(lengths[first:end], device), torch.arange(1, B + 1, device=device))
             )
             continue
-        count, own = bounds.diff(dim=0), torch.cat(offsets[first:end]).view(end - first, size)  # type: ignore[arg-type]
+        own = torch.cat(offsets[first:end]).view(end - first, size)  # type: ignore[arg-type]
+        if is_readable and size == B > 0 and not any(own[:, 0].tolist()):
+            ends += (own + start).view(-1)[1:], bounds[-1]  # each bag ends where the next starts
+            continue
+        count = bounds.diff(dim=0)
         own = torch.cat([own, count], dim=1)
         # A wrong end would hand ids to the neighbouring feature. Spoilt offsets make the lookup raise instead.
         sound = (own[:, :1] == 0) & (own.narrow(1, B, 1) == count)
