@@ -19,6 +19,8 @@ from ..templates import digest
 
 library = torch.library.Library("tbe_inductor", "DEF")
 
+# Replaying a CUDA graph would skip the host's part of a launch, which polls for faults and submits updates.
+TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe, torch.Tag.flexible_layout)
 _BATCH = "Tensor indices, Tensor offsets, Tensor? per_sample_weights, SymInt[]? batch_sizes, str spec"
 
 
@@ -33,9 +35,7 @@ _stamp_caches()
 def define(schema: str, fake: Callable[..., Any], eager: Callable[..., Any], differentiable: bool = False) -> Any:
     """Defines an op whose kernels take `(spec, batch, *rest)`, where `schema` has `...` for the first two."""
     name = schema.partition("(")[0]
-    # Replaying a CUDA graph would skip the host's part of a launch, which polls for faults and submits updates.
-    tags = (torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe, torch.Tag.flexible_layout)
-    library.define(schema.replace("...", _BATCH), tags=tags)
+    library.define(schema.replace("...", _BATCH), tags=TAGS)
 
     def fake_kernel(*args: Any) -> Any:
         _stamp_caches()  # TBE_BACKEND may have changed, and tracing comes before the keys are made

@@ -70,9 +70,7 @@ def _fake_pack(ids: Sequence[Tensor], offsets: Sequence[Tensor | None], bags: Se
 def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any] | None = None) -> Any:
     """With no `fake`, the op is traced through."""
     name = schema.partition("(")[0]
-    library.library.define(
-        schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe, torch.Tag.flexible_layout)
-    )
+    library.library.define(schema, tags=library.TAGS)
     library.library.impl(name, kernel, "CompositeExplicitAutograd" if fake else "CompositeImplicitAutograd")
     if fake:
         torch.library.register_fake(f"tbe_inductor::{name}", fake, lib=library.library)

@@ -56,10 +56,11 @@ def require_cpp_toolchain() -> None:
 @functools.cache
 def cpu_stamp() -> str:
     """A comment that ties C++ to this kind of CPU. Inductor compiles with `-march=native`, and keys on those words."""
-    flags = [platform.machine(), platform.processor()]
+    features = ""
     with contextlib.suppress(OSError), open("/proc/cpuinfo") as info:
-        flags.append(next((line for line in info if line.startswith(("flags", "Features"))), ""))
-    return f"// For CPU {hashlib.sha256(repr(flags).encode()).hexdigest()[:12]}\n"
+        features = next((line for line in info if line.startswith(("flags", "Features"))), "")
+    cpu = platform.machine() + (features or platform.processor())  # the last starts a process, and this runs at import
+    return f"// For CPU {hashlib.sha256(cpu.encode()).hexdigest()[:12]}\n"
 
 
 def load_triton(source: str) -> Callable[..., None]:
