@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import gc
-import json
 import statistics
 from pathlib import Path
 from typing import Any
@@ -13,13 +12,17 @@ import torch
 from . import measure
 from .contenders import SCENARIOS
 from .run import Result, Run, speedup
-from .workloads import STANDARD, Workload
+from .workloads import EDGES, STANDARD, Workload
+
+_WORKLOADS = STANDARD | EDGES
 
 
 def parse_arguments() -> tuple[argparse.Namespace, dict[str, Workload]]:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=STANDARD, default=list(STANDARD))
-    parser.add_argument("--scenarios", nargs="+", choices=SCENARIOS, default=list(SCENARIOS))
+    parser.add_argument("--workloads", nargs="+", choices=_WORKLOADS, default=list(_WORKLOADS))
+    parser.add_argument(
+        "--scenarios", nargs="+", choices=SCENARIOS, default=list(SCENARIOS), help="edge shapes get the first only"
+    )
     parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--batch-size", type=_positive, help="replaces each workload's")
     parser.add_argument("--threads", type=_positive, default=torch.get_num_threads())
@@ -34,7 +37,7 @@ def parse_arguments() -> tuple[argparse.Namespace, dict[str, Workload]]:
     own.add_argument("--jagged", action="store_true", help="lengths from 0 to twice --lengths")
     args = parser.parse_args()
 
-    workloads = {name: STANDARD[name] for name in args.workloads}
+    workloads = {name: _WORKLOADS[name] for name in args.workloads}
     if args.rows:
         columns = [args.rows, args.dims, args.lengths]
         tables = max(args.tables, *map(len, columns))
@@ -103,6 +106,15 @@ def scaling(name: str, workload: Workload, args: argparse.Namespace) -> dict[str
     return rows
 
 
+def print_summary(rows: list[dict[str, Any]]) -> None:
+    names = dict.fromkeys(row["workload"] for row in rows)
+    print(f"\n{'Against the fastest peer':<26}" + "".join(f"{name:>11}" for name in [*names, "geomean"]))
+    for task in dict.fromkeys(row["task"] for row in rows):
+        ratios = {row["workload"]: row["speedup"] for row in rows if row["task"] == task}
+        cells = [*map(ratios.get, names), statistics.geometric_mean(ratios.values())]
+        print(f"{task:<26}" + "".join(f"{cell:10.2f}x" if cell else f"{'-':>11}" for cell in cells))
+
+
 def main() -> None:
     args, workloads = parse_arguments()
     torch.set_num_threads(args.threads)
@@ -111,20 +123,19 @@ def main() -> None:
 
     rows, scales = [], []
     for name, workload in workloads.items():
-        for scenario in args.scenarios:
+        for scenario in args.scenarios[:1] if name in EDGES else args.scenarios:
             rows += compare(name, workload, scenario, args)
             gc.collect()  # tables and their optimizer hold each other
-        scales.append(scaling(name, workload, args))
-        gc.collect()
+        if name not in EDGES:
+            scales.append(scaling(name, workload, args))
+            gc.collect()
 
-    print(f"\n{'Against the fastest peer':<26}" + "".join(f"{name:>9}" for name in [*workloads, "geomean"]))
-    for task in dict.fromkeys(row["task"] for row in rows):
-        ratios = {row["workload"]: row["speedup"] for row in rows if row["task"] == task}
-        cells = [ratios.get(name) for name in workloads] + [statistics.geometric_mean(ratios.values())]
-        print(f"{task:<26}" + "".join(f"{cell:8.2f}x" if cell else f"{'-':>9}" for cell in cells))
-    if args.json:
-        setting = {"hardware": hardware, "torch": torch.__version__, "streaming_gigabytes_per_second": bandwidth}
-        args.json.write_text(json.dumps({**setting, "results": rows, "scaling": scales}, indent=1) + "\n")
+    for is_edge in (False, True):
+        if group := [row for row in rows if (row["workload"] in EDGES) == is_edge]:
+            print_summary(group)
+    measure.save(
+        args.json, args.device, {"streaming_gigabytes_per_second": bandwidth, "results": rows, "scaling": scales}
+    )
 
 
 if __name__ == "__main__":

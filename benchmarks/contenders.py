@@ -73,8 +73,12 @@ class Loop(nn.Module):
         super().__init__()
         self.layers, self.dim = nn.ModuleList(layers), dim
 
+    def by_table(self, *inputs: tuple[Tensor, ...]) -> list[Tensor]:
+        return [layer(*x) for layer, x in zip(self.layers, inputs, strict=True)]
+
     def forward(self, *inputs: tuple[Tensor, ...]) -> Tensor:
-        return torch.cat([layer(*x) for layer, x in zip(self.layers, inputs, strict=True)], dim=self.dim)
+        outputs = self.by_table(*inputs)
+        return torch.cat(outputs, dim=self.dim) if len(outputs) > 1 else outputs[0]
 
 
 def loop(workload: Workload, scenario: Scenario, device: torch.device) -> Contender:

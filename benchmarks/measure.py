@@ -2,12 +2,17 @@
 
 import contextlib
 import ctypes
+import json
+import os
 import platform
 import re
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -73,6 +78,19 @@ def hardware(device: torch.device) -> str:
     with contextlib.suppress(OSError, IndexError):
         name = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
     return f"{name}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+
+
+def with_caches_in(folder: str, module: str, *arguments: str) -> float:
+    """The number that `python -m module` prints, when it keeps all that it compiles in `folder`."""
+    caches = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TMPDIR"), folder)
+    return float(subprocess.check_output([sys.executable, "-m", module, *arguments], env={**os.environ, **caches}))
+
+
+def save(path: Path | None, device: torch.device, results: dict[str, Any]) -> None:
+    if path:
+        path.write_text(
+            json.dumps({"hardware": hardware(device), "torch": torch.__version__, **results}, indent=1) + "\n"
+        )
 
 
 def _status(field: str) -> int:

@@ -4,7 +4,6 @@ import argparse
 import concurrent.futures
 import dataclasses
 import functools
-import json
 import multiprocessing
 import tempfile
 from collections.abc import Callable
@@ -136,8 +135,8 @@ def timed(name: str, workload: Workload, args: argparse.Namespace, path: Path) -
 def main() -> None:
     args, workloads = parse_arguments()
     torch.set_num_threads(args.threads)
-    results: dict[str, Any] = {"hardware": measure.hardware(_CPU), "torch": torch.__version__, "results": []}
-    print(f"{results['hardware']}; torch {torch.__version__}; milliseconds, and the package's speed-up")
+    results: dict[str, Any] = {"results": []}
+    print(f"{measure.hardware(_CPU)}; torch {torch.__version__}; milliseconds, and the package's speed-up")
     print(
         f"{'':<9}{'B':>6}{'package':>10}{'compiled':>10}{'nn loop':>10}{'on compiled':>13}{'on loop':>10}", flush=True
     )
@@ -153,8 +152,7 @@ def main() -> None:
             )
             for stage, peak in peaks.items():
                 print(f"  {stage}: peak " + ("unknown" if peak is None else f"{peak / 1e6:.0f} MB above the table"))
-    if args.json:
-        args.json.write_text(json.dumps(results, indent=1) + "\n")
+    measure.save(args.json, _CPU, results)
 
 
 if __name__ == "__main__":

@@ -27,8 +27,7 @@ class Run:
     def __init__(self, workload: Workload, scenario: Scenario, device: torch.device) -> None:
         self.workload, self.scenario, self.device = workload, scenario, device
         self.generator = torch.Generator().manual_seed(0)
-        most_ids = sum(workload.lengths) * workload.batch_size * (1 + workload.jagged)
-        shape = (workload.batch_size, sum(workload.dims)) if scenario.pooled else (most_ids, workload.dims[0])
+        shape = (workload.batch_size, sum(workload.dims)) if scenario.pooled else (workload.most_ids, workload.dims[0])
         self.grad = torch.randn(shape, generator=self.generator).to(device, scenario.dtype)
         self.contenders = contenders.ours(workload, scenario, device)
 
@@ -50,14 +49,13 @@ class Run:
             verify(contender, self.scenario, *self._draw())
 
     def time(self, task: str, rounds: int) -> list[Result]:
-        entrants = [functools.partial(self._work, contender, task) for contender in self.contenders]
+        entrants = [functools.partial(self.work, contender, task) for contender in self.contenders]
         samples = measure.race(entrants, rounds, self.device)
 
-        elements = sum(length * dim for length, dim in zip(self.workload.lengths, self.workload.dims, strict=True))
-        row_bytes = elements * self.workload.batch_size * self.scenario.dtype.itemsize
+        row_bytes = self.workload.elements * self.scenario.dtype.itemsize
         results = []
         for contender, seconds in zip(self.contenders, map(statistics.median, samples), strict=True):
-            peak = measure.peak_bytes(self._work(contender, task), self.device)
+            peak = measure.peak_bytes(self.work(contender, task), self.device)
             results.append(
                 Result(contender.name, contender.ours, seconds * 1e3, row_bytes / seconds / 1e9, peak and peak / 1e6)
             )
@@ -67,7 +65,8 @@ class Run:
         indices, offsets = (tensor.to(self.device) for tensor in self.workload.draw(self.generator))
         return indices, offsets, self.grad if self.scenario.pooled else self.grad[: len(indices)]
 
-    def _work(self, contender: Contender, task: str) -> Callable[[], object]:
+    def work(self, contender: Contender, task: str) -> Callable[[], object]:
+        """A "lookup" or a "step" on a fresh batch."""
         indices, offsets, grad = self._draw()
         arguments = contender.arguments(indices, offsets)
         if task == "lookup":

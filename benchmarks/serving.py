@@ -4,7 +4,6 @@ import argparse
 import collections
 import dataclasses
 import functools
-import json
 import statistics
 from collections.abc import Callable
 from pathlib import Path
@@ -148,9 +147,7 @@ def main() -> None:
         own, ideal = hit_rates(workloads["zipf"], fraction, 40)
         caches.append({"workload": "zipf", "cache": fraction, "hit_rate": own, "ideal_lru": ideal})
         print(f"zipf, cache={fraction}: hit rate {own:.2%}, ideal LRU {ideal:.2%}", flush=True)
-    if args.json:
-        setting = {"hardware": measure.hardware(_CPU), "torch": torch.__version__}
-        args.json.write_text(json.dumps({**setting, "lookups": lookups, "caches": caches}, indent=1) + "\n")
+    measure.save(args.json, _CPU, {"lookups": lookups, "caches": caches})
 
 
 if __name__ == "__main__":

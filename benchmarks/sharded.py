@@ -7,7 +7,6 @@ import argparse
 import dataclasses
 import datetime
 import functools
-import json
 import os
 import tempfile
 from collections.abc import Callable
@@ -124,14 +123,12 @@ def run(rank: int, directory: str, workload: Workload, args: argparse.Namespace)
 
 
 def report(results: list[dict[str, Any]], workload: Workload, args: argparse.Namespace) -> None:
-    setting = {"hardware": measure.hardware(CPU), "torch": torch.__version__, "ranks": RANKS, "workload": args.workload}
-    print(f"{RANKS} ranks on {setting['hardware']}; torch {torch.__version__}; {args.workload}")
+    print(f"{RANKS} ranks on {measure.hardware(CPU)}; torch {torch.__version__}; {args.workload}")
     for result in results:
         times = "".join(f"{name:>8}{ms:9.3f} ms" for name, ms in result["milliseconds"].items())
         print(f"  step {result['task']:<20}{times}{result['speedup']:8.2f}x", flush=True)
-    if args.json:
-        sizes = {"batch_size": workload.batch_size, "most_rows": max(workload.rows)}
-        args.json.write_text(json.dumps({**setting, **sizes, "results": results}, indent=1) + "\n")
+    sizes = {"ranks": RANKS, "batch_size": workload.batch_size, "most_rows": max(workload.rows)}
+    measure.save(args.json, CPU, {"workload": args.workload, **sizes, "results": results})
 
 
 def main() -> None:

@@ -4,10 +4,6 @@ import argparse
 import dataclasses
 import gc
 import itertools
-import json
-import os
-import subprocess
-import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -120,9 +116,7 @@ def first_step(backend: str, device: torch.device) -> float:
 
 def cold_compilation(backend: str, device: torch.device) -> float:
     with tempfile.TemporaryDirectory() as empty:
-        caches = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TMPDIR"), empty)
-        command = [sys.executable, "-m", "benchmarks.stock", "--first-step", backend, "--device", str(device)]
-        return float(subprocess.check_output(command, env={**os.environ, **caches}))
+        return measure.with_caches_in(empty, "benchmarks.stock", "--first-step", backend, "--device", str(device))
 
 
 def main() -> None:
@@ -137,16 +131,15 @@ def main() -> None:
     if args.first_step:
         return print(first_step(args.first_step, args.device))
 
-    results: dict[str, Any] = {"hardware": measure.hardware(args.device), "torch": torch.__version__}
-    print(f"{results['hardware']}; torch {torch.__version__}")
+    results: dict[str, Any] = {}
+    print(f"{measure.hardware(args.device)}; torch {torch.__version__}")
     for name in args.workloads:
         results[name] = compare(name, args.device, args.rounds)
         gc.collect()  # tables and their optimizer hold each other
     if not args.no_compile_time:
         seconds = results["cold compilation"] = {b: cold_compilation(b, args.device) for b in ("tbe", "inductor")}
         print(f"128 tables, cold: {seconds['tbe']:.1f} s, and {seconds['inductor']:.1f} s under stock Inductor")
-    if args.json:
-        args.json.write_text(json.dumps(results, indent=1) + "\n")
+    measure.save(args.json, args.device, results)
     return None
 
 

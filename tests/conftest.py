@@ -20,11 +20,11 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def _fresh_start():
-    from tbe_inductor.runtime import repeats  # not above, as Inductor imports Triton
+    from tbe_inductor.runtime import calls  # not above, as Inductor imports Triton
 
     torch.manual_seed(0)
     torch.compiler.reset()
-    repeats.known.clear()  # one may hold a kernel that a test has replaced
+    calls.known.clear()  # one may hold a kernel that a test has replaced
 
 
 def select_backend(name, monkeypatch):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import contenders, run, workloads
+from benchmarks import chart, contenders, run, workloads
 from examples import custom_optimizers
 from examples.ratings_file import RatingsError, read_ratings
 
@@ -93,6 +93,18 @@ def test_the_benchmark_runs_a_users_shapes(tmp_path):
     shapes = "--rows 50 9 --dims 12 --lengths 3 --batch-size 8 --rounds 1 --jagged --zipf 1.1".split()
     assert "Against the fastest peer" in python("-m", "benchmarks", *shapes, "--json", tmp_path / "out.json")
     assert len(json.loads((tmp_path / "out.json").read_text())["results"]) == 7
+
+
+def test_the_readmes_chart_shows_the_stored_results():
+    assert chart.CHART.read_text() == chart.draw(chart.speedups()), "Run `python -m benchmarks.chart`."
+
+
+def test_the_edge_shapes_are_what_they_say():
+    ids, offsets = workloads.EDGES["same-ids"].draw(torch.Generator())
+    assert len(ids.unique()) == 1
+    ids, offsets = workloads.EDGES["long-bag"].draw(torch.Generator())
+    assert offsets.diff().unique(return_counts=True)[1].tolist() == [len(offsets) - 2, 1]
+    assert offsets.diff().max() > 0.9 * len(ids)
 
 
 @pytest.mark.parametrize("fault", ["lookup", "step"])

@@ -32,6 +32,7 @@ from torch._inductor.exc import CppCompileError, InvalidCxxCompiler
 from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.autograd import forward_ad
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _pytree as pytree
 
 __all__ = [
@@ -117,10 +118,14 @@ def copy_forward_hooks(source: torch.nn.Module, target: torch.nn.Module) -> None
 
 def tensor_guard(tensors: Sequence[torch.Tensor], any_size: Sequence[Any] = ()) -> Callable[..., bool]:
     """A check, in C++, that `(*any_size, *tensors)` have the types, devices, sizes and strides that they have now."""
+    given = [*any_size, *tensors]
+    if len(set(map(id, given))) < len(given):  # one guard refuses a tensor that it meets twice, as a tied table is
+        each = [tensor_guard((), [t]) for t in any_size] + [tensor_guard([t]) for t in tensors]
+        return lambda *now: all(guard(t) for guard, t in zip(each, now, strict=True))
     free = [[None] * t.dim() for t in any_size]
     sizes, strides = free + [list(t.shape) for t in tensors], free + [list(t.stride()) for t in tensors]
     guards = torch._C._dynamo.guards.TensorGuards
-    return guards(*any_size, *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check  # type: ignore
+    return guards(*given, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check  # type: ignore
 
 
 def add_to_cache_keys(name: str, value: str) -> None:
@@ -145,6 +150,13 @@ def is_plain_call(*args: torch.Tensor | None) -> bool:
         and not torch._C._get_tracing_state()
         and not torch.autograd._profiler_enabled()
     )
+
+
+def is_step_observed(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a hook or a profiler would see `optimizer.step()`."""
+    own_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    hooks = own_hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks
+    return bool(hooks) or torch.autograd._profiler_enabled()
 
 
 def is_lazy(tensor: torch.Tensor) -> bool:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -14,6 +14,8 @@ from .. import _compat, runtime
 from ..errors import UsageError
 from ..meta import Batch
 from ..rules import GRADIENT
+from ..runtime import calls
+from ..runtime.lookups import launch_lookup
 from ..runtime.update import encode_kinds
 from ..spec import Spec
 from . import library, sparse
@@ -80,17 +82,22 @@ def _for_tangents(spec: Spec) -> Spec:
 
 
 def _primal_lookup(call: _Call) -> Tensor:
-    scales = call.batch.per_sample_weights
+    spec, batch, weights, _, rules, _, row_maps, direct = call
+    if direct:
+        checked, caches = calls.check("lookup", None, spec, batch, weights, row_maps)
+        launch, known_routes = functools.partial(launch_lookup, checked, caches, batch, weights[0]), checked.notes
+    else:
+        launch, known_routes = functools.partial(_dispatch, call), {}
     if torch.is_grad_enabled():
-        routes = _route(tuple(map(_dtype_and_flag, call.weights)), call.rules)
+        if rules not in known_routes:
+            known_routes[rules] = _route(tuple(map(_dtype_and_flag, weights)), rules)
+        routes, scales = known_routes[rules], batch.per_sample_weights
         if routes.inputs or (scales is not None and scales.requires_grad):
-            return _Lookup.apply(call, routes, scales, *map(call.weights.__getitem__, routes.inputs))
-    return _below_autograd(call)
+            return _Lookup.apply(launch, call, routes, scales, *map(weights.__getitem__, routes.inputs))
+    return launch()
 
 
-def _below_autograd(call: _Call) -> Tensor:
-    if call.direct:
-        return runtime.lookup(None, call.spec, call.batch, call.weights, None, call.row_maps)
+def _dispatch(call: _Call) -> Tensor:
     with _compat.below_autograd():
         return library.lookup(*call.batch, call.spec.text, call.weights, None, "", None, call.row_maps or None)
 
@@ -115,12 +122,14 @@ def _route(tables: tuple[tuple[torch.dtype, bool], ...], rules: str) -> _Routes:
 
 class _Lookup(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, routes: _Routes, per_sample_weights: Tensor | None, *inputs: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, launch: Callable[[], Tensor], call: _Call, routes: _Routes, scales: Tensor | None, *inputs: Tensor
+    ) -> Tensor:
         ctx.call = call.spec, call.batch.batch_sizes, call.handle, call.members, call.direct
         ctx.routes, ctx.inputs = routes, inputs
         # Only the per-sample weights' gradient reads the rows, so only it is spoilt by an update in between.
-        ctx.save_for_backward(*call.batch[:3], *((*call.weights, *call.row_maps) if ctx.needs_input_grad[2] else ()))
-        return _below_autograd(call)
+        ctx.save_for_backward(*call.batch[:3], *((*call.weights, *call.row_maps) if ctx.needs_input_grad[3] else ()))
+        return launch()
 
     @staticmethod
     @torch.compiler.disable  # backward() may have been called from a compiled function
@@ -149,7 +158,7 @@ class _Lookup(torch.autograd.Function):
         if torch.is_grad_enabled():
             sources = (grad, per_sample_weights, *ctx.inputs)
             grads = [g if g is None else _NoDoubleBackward.apply(g, *sources) for g in grads]
-        return None, None, *grads
+        return None, None, None, *grads
 
 
 class _NoDoubleBackward(torch.autograd.Function):

@@ -1,5 +1,6 @@
 """The base class of every fused optimizer."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, ClassVar
@@ -7,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from .. import _compat
 from .._compat import distributed
 from ..errors import ArgumentTypeError, ConfigError, UsageError
 from ..rules import State
@@ -128,6 +130,17 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._roster.seats += seats
         if self._constructed:
             self._roster.take(seats)
+
+    @staticmethod
+    def profile_hook_step(func: Any) -> Any:
+        """torch's wrapper around `step` costs more than a small update, so it is entered only when it has work."""
+        observed = torch.optim.Optimizer.profile_hook_step(func)
+
+        @functools.wraps(func)
+        def step(self: FusedOptimizer, *args: Any, **kwargs: Any) -> Any:
+            return (observed if _compat.is_step_observed(self) else func)(self, *args, **kwargs)
+
+        return step
 
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

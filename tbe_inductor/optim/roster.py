@@ -79,10 +79,8 @@ class Roster:
                     self.lost.append(table.name)
 
     def with_gradients(self) -> list[Seat]:
-        grads = list(map(operator.attrgetter("grad"), self.weights()))
-        if set(map(type, grads)) == {type(None)}:
-            return []
-        return [seat for seat, grad in zip(self.seats, grads, strict=True) if grad is not None]
+        grads = map(operator.attrgetter("grad"), self.weights())
+        return list(itertools.compress(self.seats, map(operator.is_not, grads, itertools.repeat(None))))
 
     def refuse_dense_gradients(self, changed: bool) -> None:
         if dense := [seat.name for seat in self.with_gradients() if seat.is_held()]:

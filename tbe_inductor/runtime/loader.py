@@ -26,6 +26,9 @@ class Kernel(NamedTuple):
     function: Callable[..., None]
 
 
+backend_setting = _compat.environment_reader("TBE_BACKEND")
+
+
 def backend_for(device: torch.device) -> str:
     if device.type != "cpu":
         if device.type == "cuda":
@@ -40,7 +43,10 @@ def backend_for(device: torch.device) -> str:
 
 
 def inputs_of(kernel: Kernel | None, batch: Batch, dense_dtype: torch.dtype) -> Inputs:
-    return Inputs.of(kernel.backend if kernel else backend_for(batch.indices.device), batch, dense_dtype)
+    if kernel is not None:
+        return Inputs.of(kernel.backend, batch, dense_dtype)
+    is_default = batch.indices.is_cpu and not backend_setting()  # a tenth of the time that `backend_for` takes
+    return Inputs.of("cpp" if is_default else backend_for(batch.indices.device), batch, dense_dtype)
 
 
 def require_cpp_toolchain() -> None:

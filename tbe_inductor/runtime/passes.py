@@ -1,5 +1,6 @@
 """Collects work over a whole backward pass, to be done when the pass has succeeded."""
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Hashable
@@ -26,7 +27,7 @@ class _Pass:
             finish(items)
 
 
-_passes: weakref.WeakValueDictionary[int, _Pass] = weakref.WeakValueDictionary()
+_passes: dict[int, weakref.ref[_Pass]] = {}  # a WeakValueDictionary would add a tenth to a small step
 _recomputed: weakref.WeakValueDictionary[Hashable, _Pass] = weakref.WeakValueDictionary()
 _lock = threading.Lock()  # a pass has a thread for each device
 
@@ -53,8 +54,9 @@ def _pass_of(lookup: Hashable, task: int) -> _Pass:
     if outer is not None and outer.open:
         return outer
     with _lock:
-        current = _passes.get(task)
+        current = _passes[task]() if task in _passes else None
         if current is None:
-            current = _passes[task] = _Pass(task)
+            current = _Pass(task)
+            _passes[task] = weakref.ref(current, functools.partial(_passes.pop, task))
             _compat.at_end_of_backward(current.finish)
     return current

@@ -19,8 +19,8 @@ from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCo
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 from tbe_inductor.interop import torchrec as ours
-from tbe_inductor.runtime.plan import Plan
-from tbe_inductor.runtime.repeats import Repeat
+from tbe_inductor.runtime import calls
+from tbe_inductor.runtime.plan import function_for
 
 CPU, LR, DIM, B = torch.device("cpu"), 0.1, 8, 4
 ADAGRAD = {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD, "learning_rate": LR, "eps": 1e-3}
@@ -210,22 +210,18 @@ def local(optimizer):
 @contextlib.contextmanager
 def our_launches():
     """Lists the op of each kernel of ours that is launched. FBGEMM's modules may not run meanwhile."""
-    launches, bind, repeat = [], Plan.bind, Repeat.__call__
+    launches = []
 
-    def counted_repeat(*arguments):
-        output = repeat(*arguments)
-        launches.extend(["lookup"] * (output is not None))
-        return output
-
-    def counted(plan, kernel, variant, *arguments, **keywords):
-        launch = bind(plan, kernel, variant, *arguments, **keywords)
-        return lambda: (launch(), launches.append(variant.op))
+    def counted(kernel, variant):
+        function = function_for(kernel, variant)
+        return lambda *arguments: (function(*arguments), launches.append(variant.op))
 
     theirs = "fbgemm_gpu.split_table_batched_embeddings_ops_training.{}TableBatchedEmbeddingBagsCodegen.forward".format
     never = mock.Mock(side_effect=AssertionError("FBGEMM ran"))
     with (
-        mock.patch.object(Plan, "bind", counted),
-        mock.patch.object(Repeat, "__call__", counted_repeat),
+        mock.patch("tbe_inductor.runtime.plan.function_for", counted),
+        mock.patch.object(calls, "function_for", counted),
+        mock.patch.dict(calls.known, clear=True),
         mock.patch(theirs("Split"), never),
         mock.patch(theirs("Dense"), never),
     ):

@@ -3,6 +3,7 @@ import gc
 import pytest
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 import tbe_inductor as tbe
 from tbe_inductor import errors
@@ -147,3 +148,19 @@ def test_bad_params_are_refused_and_take_no_table(params, message):
     with pytest.raises(tbe.Error, match=message):
         tbe.optim.SGD(params(bags))
     assert len(list(tbe.dense_parameters(bags))) == 2
+
+
+def test_hooks_and_the_profiler_see_a_step():
+    optimizer, seen = tbe.optim.SGD(tbe.EmbeddingBags([tbe.Table(5, 12)]), lr=0.1), []
+    for register in (
+        optimizer.register_step_pre_hook,
+        optimizer.register_step_post_hook,
+        register_optimizer_step_pre_hook,
+        register_optimizer_step_post_hook,
+    ):
+        with register(lambda stepped, *_: seen.append(stepped)):
+            optimizer.step()
+    assert seen == [optimizer] * 4
+    with torch.autograd.profiler.profile() as profile:
+        optimizer.step()
+    assert "Optimizer.step#SGD.step" in [event.name for event in profile.function_events]

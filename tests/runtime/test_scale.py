@@ -51,16 +51,31 @@ def test_a_million_ids(fast_device, repeated):
     assert_same_bits(weight, before.index_add(0, ids, grad.repeat_interleave(N // len(output), 0), alpha=-1))
 
 
+@pytest.mark.parametrize("dim", [3, 259])
+def test_long_bags_and_long_rows_match_the_oracle(fast_device, dim):
+    rig = Rig(fast_device, tables=[tbe.Table(9, dim, pooling="mean", padding_idx=2)], bounds_check="ignore").attach()
+    lengths = [5001, 0, 1, 8, 9, 17]  # on a CPU: two pieces, and each side of eight rows abreast
+    rig.train(rig.call(torch.randint(10, (sum(lengths),)).tolist(), lengths, weighted=True))
+
+
+def test_a_bad_id_deep_in_a_long_bag_is_found(fast_device):
+    bags = tbe.EmbeddingBags([tbe.Table(1000, 12)], device=fast_device)
+    ids = torch.zeros(50_000, dtype=torch.int64, device=fast_device)
+    ids[43_210] = 1000
+    with pytest.raises(IndexError, match=r"indices\[43210\] is 1000"):
+        bags(ids, torch.tensor([0, len(ids)], device=fast_device)), tbe.check(bags)
+
+
 def test_runs_that_cross_the_gpu_kernels_chunks(device):
     rig = Rig(device).attach(max_gradient=0.5)
     ids = torch.tensor([1] * 5 + [2] * 200 + [4] * 64 + [0] * 3)[torch.randperm(272)].tolist()
     rig.train(rig.call([*ids, *[3] * 128], [17] * 16 + [8] * 16 + [0] * 16, weighted=True))
 
 
-def train_hot_rows(device, threads):
+def train_hot_rows(device, threads, B, longest):
     torch.manual_seed(0)
     rig, default = Rig(device).attach(), torch.get_num_threads()
-    call = rig.draw(B=2000, longest=60, weighted=True)
+    call = rig.draw(B=B, longest=longest, weighted=True)
     torch.set_num_threads(threads)
     try:
         output = rig.run(call)
@@ -70,10 +85,11 @@ def train_hot_rows(device, threads):
     return [output, call.weights.grad, *snapshot(rig.module, rig.optimizer)]
 
 
-def test_the_bits_depend_on_neither_the_threads_nor_the_run(fast_device):
-    expected = train_hot_rows(fast_device, 1)
+@pytest.mark.parametrize("sizes", [(1000, 60), (4, 60_000)], ids=["small tables, unsorted", "long bags and hot rows"])
+def test_the_bits_depend_on_neither_the_threads_nor_the_run(fast_device, sizes):
+    expected = train_hot_rows(fast_device, 1, *sizes)
     for threads in (2, 3, 8, 8):
-        assert_same_bits(train_hot_rows(fast_device, threads), expected)
+        assert_same_bits(train_hot_rows(fast_device, threads, *sizes), expected)
 
 
 def test_a_batch_that_is_split_over_threads_matches_the_oracle(fast_device):

@@ -1,10 +1,10 @@
-"""The short way of a repeated CPU lookup must notice all that the long way would."""
+"""A call that is only compared with an earlier one must show all that a full check would."""
 
 import pytest
 import torch
 
 import tbe_inductor as tbe
-from tbe_inductor.runtime import plan
+from tbe_inductor.runtime import calls
 
 from .. import oracle
 from ..rig import Call, Rig, as_numpy, assert_close
@@ -22,11 +22,24 @@ def rig():
         yield rig
 
 
-def test_other_sizes_and_strides_take_the_short_way(rig, monkeypatch):
-    monkeypatch.setattr(plan.Plan, "bind", lambda *_, **__: pytest.fail("it took the long way"))
+def test_other_sizes_and_strides_are_only_compared(rig, monkeypatch):
+    monkeypatch.setattr(calls, "Checked", lambda *_: pytest.fail("it was checked in full"))
     for B in (0, 1, 40):
         call = rig.draw(B)
         check(rig, Call(call.indices.repeat_interleave(2)[::2], call.offsets))
+
+
+def test_tied_tables_are_only_compared_too(monkeypatch):
+    bags = tbe.EmbeddingBags([tbe.Table(5, 12), tbe.Table(5, 12)])
+    bags.tables["1"].weight = weight = bags.tables["0"].weight
+    batch = torch.tensor([1, 2]), torch.tensor([0, 1, 2])
+    bags(*batch)
+    with monkeypatch.context() as patch:
+        patch.setattr(calls, "Checked", lambda *_: pytest.fail("it was checked in full"))
+        assert torch.equal(bags(*batch)[0], weight[1:3].flatten())
+    weight.data = weight.data[:2]
+    with pytest.raises(tbe.errors.ShapeError, match="'0' has shape"):
+        bags(*batch)
 
 
 def test_a_table_that_is_replaced_is_read_at_its_new_address(rig):
