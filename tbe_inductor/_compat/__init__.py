@@ -1,6 +1,7 @@
 """The only layer that touches private torch APIs, so that a new torch release is work in one place."""
 
 import functools
+import operator
 import os
 import warnings
 from collections.abc import Callable, Sequence
@@ -48,6 +49,7 @@ __all__ = [
 ]
 
 _PLAIN_TYPES = {torch.Tensor, torch.nn.Parameter, type(None)}
+_version = operator.attrgetter("_version")
 _SKIPS_PARAMETER_GUARDS = torch.__version__ < "2.14"
 
 below_autograd = torch._C._AutoDispatchBelowAutograd
@@ -98,6 +100,13 @@ def in_dual_level() -> bool:
 
 def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
+    try:
+        return list(map(_version, tensors))
+    except RuntimeError:  # an inference tensor has none
+        return list(map(version, tensors))
 
 
 def submodules(module: torch.nn.Module) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from ..errors import UsageError
 from ..meta import Batch
 from ..spec import Spec
 from . import passes
+from .calls import vectors_of
 from .loader import Kernel
 from .update import Gradient
 
@@ -44,6 +45,7 @@ class Tables(Protocol):
 class _Waiting(NamedTuple):
     gradient: Gradient
     shares: Mapping[Optimizer, Seats]
+    tensors: Sequence[Tensor]  # the gradient's
     versions: list[int]
     stream: torch.cuda.Stream | None  # the forward's; the callback runs on that of backward()'s caller
 
@@ -94,7 +96,8 @@ def submit(
     gradient = Gradient(spec, batch, grad, kinds, kernel)
     stream = torch.cuda.current_stream(grad.device) if grad.is_cuda else None
     shares = _tables[int(handle)]._shares(kinds, () if members is None else tuple(members.tolist()))
-    waiting = _Waiting(gradient, shares, _versions(gradient), stream)
+    tensors = (grad, *vectors_of(batch))
+    waiting = _Waiting(gradient, shares, tensors, _compat.versions(tensors), stream)
     if task is None:  # the op was called by hand
         _finish([waiting])
     else:
@@ -116,22 +119,14 @@ def connected(submissions: Sequence[Submission]) -> list[Sequence[Submission]]:
     return [members for _, members in groups]
 
 
-def _tensors(gradient: Gradient) -> list[Tensor]:
-    return [tensor for tensor in (gradient.grad, *gradient.batch[:3]) if tensor is not None]
-
-
-def _versions(gradient: Gradient) -> list[int]:
-    return list(map(_compat.version, _tensors(gradient)))
-
-
 def _finish(items: list[_Waiting]) -> None:
     by_optimizer: dict[Optimizer, list[Submission]] = {}
-    for gradient, shares, versions, stream in items:
+    for gradient, shares, tensors, versions, stream in items:
         if stream is not None and stream != (current := torch.cuda.current_stream(stream.device)):
             current.wait_stream(stream)
-            for tensor in _tensors(gradient):
+            for tensor in tensors:
                 tensor.record_stream(current)
-        if _versions(gradient) != versions:
+        if _compat.versions(tensors) != versions:
             raise UsageError(
                 "A lookup's ids or output gradient were changed in place during backward(), before the update read "
                 "them. No table was changed. Make the hook that does this work on a copy."
