@@ -1,8 +1,7 @@
-"""The private torch APIs behind AOT packages, and behind running a model only to see its kernels."""
+"""The private torch APIs behind AOT packages."""
 
-import contextlib
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import sympy
@@ -11,7 +10,6 @@ from torch._inductor import config
 from torch._inductor.codegen.cpp_utils import cexpr
 from torch._inductor.codegen.wrapper import AllocateLine
 from torch._inductor.virtualized import V
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._sympy.functions import FloorDiv
 
 _CATCH = "} catch (const std::exception& e) {"
@@ -80,36 +78,3 @@ def let_messages_out(wrapper: Any) -> None:
     if _RETHROW not in texts and not any("AOTInductorGetLastError" in text for text in texts):
         for position in [position for position, text in enumerate(texts) if _CATCH in text][:1]:
             lines.insert(position, _RETHROW)
-
-
-class Interceptor(TorchDispatchMode):
-    """A dispatch mode under which Dynamo still traces, and which sees the ops of its graphs when they run."""
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
-
-def written_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    """The arguments that `op` declares as mutated."""
-    schema = op._schema.arguments
-    given = {**dict(zip((argument.name for argument in schema), args, strict=False)), **kwargs}
-    return [given.get(argument.name) for argument in schema if argument.is_write]
-
-
-def keeping_versions(tensors: Sequence[torch.Tensor]) -> contextlib.AbstractContextManager[None]:
-    return torch.autograd._unsafe_preserve_version_counter(tuple(t for t in tensors if not t.is_inference()))
-
-
-@contextlib.contextmanager
-def traced(model: Callable[..., Any], backend: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
-    """`model` under Dynamo. Past its limit of recompilations Dynamo would run a frame as it is, unseen by `backend`."""
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return model(*args, **kwargs)
-
-    # Dynamo keeps graphs, and what it has learnt of sizes, by code object.
-    call.__code__ = call.__code__.replace()
-    limits = torch._dynamo.config.patch(recompile_limit=1 << 20, accumulated_recompile_limit=1 << 20)
-    with limits, torch.compiler.set_stance(force_backend=backend):  # for parts that were compiled on their own
-        yield torch.compile(call, backend=backend, dynamic=False)

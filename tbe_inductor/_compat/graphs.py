@@ -4,21 +4,24 @@ import copy
 import importlib.metadata
 import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._dynamo.backends import registry
 from torch._dynamo.source import TensorPropertySource
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.export import ExportedProgram
 from torch.utils._sympy.functions import FloorDiv as FloorDiv
 
 
-def register_backend(name: str, backend: Callable[..., Any]) -> None:
-    """For a source tree that is not installed. Dynamo registers an entry point itself, and refuses a second time."""
-    if not importlib.metadata.entry_points(group="torch_dynamo_backends", name=name):
-        torch._dynamo.register_backend(backend, name=name)
+def add_backend_entry_point(name: str, value: str) -> None:
+    """For a source tree that is not installed.
+
+    `register_backend` would clash with an installed entry point, which Dynamo registers once it has imported us.
+    """
+    registry._BACKENDS.setdefault(name, importlib.metadata.EntryPoint(name, value, "torch_dynamo_backends"))
 
 
 def inductor(
@@ -37,10 +40,11 @@ def inductor(
         kept.append(may_train or bool(node.users) or not isinstance(source, TensorPropertySource))
         if not kept[-1]:
             module.graph.erase_node(node)
-    module.recompile()
-    compiled = torch._TorchCompileInductorWrapper(mode, options, None)(module, list(itertools.compress(inputs, kept)))
+    compile_graph = torch._TorchCompileInductorWrapper(mode, options, None)
     if all(kept):
-        return compiled
+        return compile_graph(module, list(inputs))
+    module.recompile()
+    compiled = compile_graph(module, list(itertools.compress(inputs, kept)))
     return lambda *args: compiled(*(itertools.compress(args, kept) if len(args) == len(kept) else args))
 
 
@@ -59,6 +63,12 @@ def schemas(target: Any) -> list[torch.FunctionSchema]:
     if isinstance(target, torch._ops.OpOverloadPacket):
         return [getattr(target, overload)._schema for overload in target.overloads()]
     return [target._schema] if isinstance(target, torch._ops.OpOverload) else []
+
+
+def named_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """All the arguments of a call of `op`, in the order of its schema, with defaults for those that were left out."""
+    defaults = {argument.name: argument.default_value for argument in op._schema.arguments}
+    return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
 
 
 def is_plain(example: Any) -> bool:

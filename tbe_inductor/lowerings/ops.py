@@ -8,13 +8,12 @@ import sympy
 import torch
 
 from .. import runtime
-from .._compat import V, ir, lowering, pytree
+from .._compat import V, graphs, ir, lowering, pytree
 from ..meta import Batch
-from ..ops import library, sparse, stock
+from ..ops import library, sparse, stock, variants
 from ..runtime.loader import backend_for
-from ..runtime.update import decode_kinds
 from ..spec import Spec
-from ..templates import Inputs, Kind, Variant
+from ..templates import Inputs, Variant
 from .epilogue import absorb
 from .node import OWN_OUTPUT, DeferredKernel, GeneratedKernel
 
@@ -25,10 +24,9 @@ def _lowers(op: Any) -> Callable[[Callable[..., Any]], None]:
     def register(function: Callable[..., Any]) -> None:
         @lowering.register_lowering(op, type_promotion_kind=None)
         def lower(*args: Any, **kwargs: Any) -> Any:
-            args += tuple(kwargs.get(a.name, a.default_value) for a in op._schema.arguments[len(args) :])
-            spec, batch = Spec.parse(args[4]), Batch(*args[:4])
-            inputs = Inputs.of(backend_for(args[0].get_device()), batch, spec.output_dtype)
-            return function(spec, batch, inputs, *args[5:])
+            spec, batch, *rest = library.parse(list(graphs.named_arguments(op, args, kwargs).values()))
+            inputs = Inputs.of(backend_for(batch.indices.get_device()), batch, spec.output_dtype)
+            return function(spec, batch, inputs, *rest)
 
     return register
 
@@ -48,16 +46,12 @@ def _outputs() -> Any:
 
 
 def _reading(op: str, spec: Spec, weights: list[Any], inputs: Inputs) -> Variant:
-    kinds = (Kind.reading(table, weight.get_dtype()) for table, weight in zip(spec.tables, weights, strict=True))
-    return Variant.of(op, [spec], kinds, inputs)
-
-
-def _updating(spec: Spec, kinds: str, inputs: Inputs) -> Variant:
-    return Variant.of("update", [spec], filter(None, decode_kinds(spec, kinds)), inputs)
+    return variants.reading(op, spec, (weight.get_dtype() for weight in weights), inputs)
 
 
 @_lowers(library.lookup)
-def _(spec: Spec, batch: Batch, inputs: Inputs, weights: list[Any], *trailing: Any) -> Any:
+def _(spec: Spec, batch: Batch, inputs: Inputs, weights: list[Any], *options: Any) -> Any:
+    *_, row_maps = options
     example = V.graph.current_node.meta["val"]
     spec, result = absorb(V.graph.current_node, spec)
     variant = _reading("lookup", spec, weights, inputs._replace(dense_dtype=spec.output_dtype))
@@ -65,7 +59,7 @@ def _(spec: Spec, batch: Batch, inputs: Inputs, weights: list[Any], *trailing: A
     is_piece = [user.target for user in result.users] == [torch.ops.aten.cat.default]
     is_free = is_piece and spec.pooled and not inputs.ragged and not V.graph.cpp_wrapper
     layout = ir.FlexibleLayout(example.device, spec.output_dtype, _size(example))
-    arguments = (spec, batch, weights, OWN_OUTPUT, list(library.row_maps_of(trailing)))
+    arguments = (spec, batch, weights, OWN_OUTPUT, list(row_maps or ()))
     return ir.TensorBox.create(
         GeneratedKernel(variant, runtime.lookup, arguments, [], layout if is_free else layout.as_fixed())
     )
@@ -91,15 +85,15 @@ def _(spec: Spec, batch: Batch, inputs: Inputs, weights: list[Any], grad: Any, r
 
 
 @_lowers(library.update)
-def _(spec: Spec, batch: Batch, inputs: Inputs, grad: Any, kinds: str, handle: Any, members: Any = None) -> None:
+def _(spec: Spec, batch: Batch, inputs: Inputs, grad: Any, kinds: str, handle: Any, members: Any) -> None:
     arguments = (spec, batch, grad, kinds, handle, members)
-    DeferredKernel(_updating(spec, kinds, inputs), runtime.submit, arguments, [handle])
+    DeferredKernel(variants.updating([(spec, kinds)], inputs), runtime.submit, arguments, [handle])
 
 
 @_lowers(library.table_grads)
 def _(spec: Spec, batch: Batch, inputs: Inputs, grad: Any, kinds: str) -> list[Any]:
-    outputs = _outputs()
-    GeneratedKernel(_updating(spec, kinds, inputs), runtime.table_grads, (spec, batch, grad, kinds, outputs), outputs)
+    outputs, variant = _outputs(), variants.updating([(spec, kinds)], inputs)
+    GeneratedKernel(variant, runtime.table_grads, (spec, batch, grad, kinds, outputs), outputs)
     return outputs
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import sympy
 import torch
 
-from .._compat import V, aot, ir, pytree
+from .._compat import V, aot, graphs, ir, pytree
 from ..errors import SetupError
 from ..ops import library
 from ..runtime.plan import Location, feature_records
@@ -35,7 +35,7 @@ def admit(variant: Variant, arguments: Sequence[Any]) -> Sequence[Any]:
         raise SetupError("A lookup cannot check buffers on the stack. Turn off aot_inductor.allow_stack_allocation.")
     spec, batch, weights, output, row_maps = arguments
     node = V.graph.current_node
-    sources: Any = node.kwargs.get("row_maps") or library.row_maps_of(node.args[6:])
+    sources = graphs.named_arguments(library.lookup, node.args, node.kwargs)["row_maps"] or ()
     return spec, batch, weights, output, list(map(aot.replaceable, sources, row_maps))
 
 

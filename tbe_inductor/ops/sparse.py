@@ -10,7 +10,7 @@ from ..meta import Batch
 from ..runtime import ragged
 from ..runtime.update import decode_kinds
 from ..spec import Spec
-from .library import check_backward, define
+from .library import check_backward, define_batched, trained_tables
 
 
 def _sparse(ids: Tensor, values: Tensor, rows: int) -> Tensor:
@@ -23,11 +23,7 @@ def _no_rows(like: Tensor, rows: int, dim: int, dtype: torch.dtype) -> Tensor:
 
 def _fake(spec: Spec, batch: Batch, grad: Tensor, kinds: str) -> list[Tensor]:
     check_backward(spec, batch, grad)
-    return [
-        _no_rows(grad, table.rows, table.dim, kind.dtype)
-        for table, kind in zip(spec.tables, decode_kinds(spec, kinds), strict=True)
-        if kind
-    ]
+    return [_no_rows(grad, table.rows, table.dim, dtype) for table, dtype in trained_tables(spec, kinds)]
 
 
 @torch.no_grad()
@@ -72,7 +68,7 @@ def _eager(spec: Spec, batch: Batch, grad: Tensor, kinds: str) -> list[Tensor]:
     return grads
 
 
-table_grads = define("sparse_table_grads(..., Tensor grad, str kinds) -> Tensor[]", _fake, _eager)
+table_grads = define_batched("sparse_table_grads(..., Tensor grad, str kinds) -> Tensor[]", _eager, _fake)
 
 
 # The sum of two such gradients, in a graph that looks a table up twice. See the lowering of `table_grads`.

@@ -1,7 +1,7 @@
 """From the arguments of `nn.Embedding` and `nn.EmbeddingBag` to those of `lookup`."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -67,22 +67,11 @@ def _fake_pack(ids: Sequence[Tensor], offsets: Sequence[Tensor | None], bags: Se
     return [indices, ids[0].new_empty(torch.sym_sum([*bags, 1]), dtype=torch.int64)]
 
 
-def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any] | None = None) -> Any:
-    """With no `fake`, the op is traced through."""
-    name = schema.partition("(")[0]
-    library.library.define(schema, tags=library.TAGS)
-    library.library.impl(name, kernel, "CompositeExplicitAutograd" if fake else "CompositeImplicitAutograd")
-    if fake:
-        torch.library.register_fake(f"tbe_inductor::{name}", fake, lib=library.library)
-        library.library.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    return getattr(torch.ops.tbe_inductor, name).default
-
-
 # These two stay calls in Inductor's output: it would generate a loop for each feature, and take long to compile them.
-pack = _define(
+pack = library.define(
     "pack(Tensor[] ids, Tensor?[] offsets, SymInt[] bags, SymInt[] lengths) -> Tensor[]", pack_features, _fake_pack
 )
-join_handles = _define(
+join_handles = library.define(
     "join_handles(Tensor[] handles) -> Tensor", torch.stack, lambda handles: handles[0].new_empty(len(handles))
 )
 
@@ -144,7 +133,7 @@ def _check(spec: Spec, input: Tensor, offsets: Tensor | None, per_sample_weights
 
 
 # One table's lookup, called as the stock module is. It is an op so that it is one node for the patterns to find.
-stock_lookup = _define(
+stock_lookup = library.define(
     "stock_lookup(Tensor input, Tensor? offsets, Tensor? per_sample_weights, bool include_last_offset, str spec, "
     'Tensor weight, Tensor? handle=None, str rule="", Tensor? row_map=None) -> Tensor',
     _look_up,

@@ -8,7 +8,7 @@ import torch
 from torch import fx, nn
 from torch.export import ExportedProgram
 
-from .._compat import aot, graphs
+from .._compat import graphs, rehearsal
 from ..errors import ArgumentTypeError
 from ..ops import stock
 from .batching import batch_lookups
@@ -24,7 +24,7 @@ def backend(
 
 
 backend.reset = graphs.reset_inductor  # type: ignore[attr-defined]
-graphs.register_backend("tbe", backend)
+graphs.add_backend_entry_point("tbe", f"{__name__}:backend")
 
 
 def fuse(program: ExportedProgram) -> ExportedProgram:
@@ -60,7 +60,7 @@ def explain(model: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
     saved = [(buffer, buffer.clone()) for norm in norms for buffer in norm.buffers()]
     try:
         with (
-            aot.traced(model, collect) as traced,
+            rehearsal.traced(model, collect) as traced,
             torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized())),
         ):
             traced(*args, **kwargs)

@@ -6,14 +6,13 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from .. import meta
 from ..meta import Batch
-from ..ops import library
+from ..ops import library, variants
 from ..runtime.backward import Seats, Submission, connected, named_by
 from ..runtime.ragged import concatenate
-from ..runtime.update import Gradient, decode_kinds, encode_kinds
+from ..runtime.update import Gradient, encode_kinds
 from ..spec import Spec
-from ..templates import Inputs, Kind, Variant
+from ..templates import Inputs, Variant
 
 
 class Launches:
@@ -26,7 +25,7 @@ class Launches:
 
     def stand_in(self, op: Any, *args: Any) -> Any:
         """Notes a call of `op`, and returns made-up results of the right shapes."""
-        return self.OPS[op](self, Spec.parse(args[4]), Batch(*args[:4]), *args[5:])
+        return self.OPS[op](self, *library.parse(args))
 
     def variants(self) -> Iterator[tuple[str, Variant]]:
         """Updates come last: each optimizer launches one for each set of lookups that share tables."""
@@ -44,14 +43,11 @@ class Launches:
                 dtype = dtypes.pop() if len(dtypes) == 1 and optimizer._accumulator is None else torch.float32
                 yield "update", self._updating(gradients, dtype)
 
-    def _lookup(self, spec: Spec, batch: Batch, weights: Sequence[Tensor], *trailing: Any) -> Tensor:
-        device = meta.device_of(spec, batch, weights)
-        meta.check_tables(spec, weights, library.row_maps_of(trailing), device)
-        meta.check_batch(spec, batch, device)
+    def _lookup(self, spec: Spec, batch: Batch, weights: Sequence[Tensor], *options: Any) -> Tensor:
+        output = library.fake_lookup(spec, batch, weights, *options)
         self._note_reading("lookup", spec, batch, weights)
         # Not zeros, which a model that normalises would turn into NaNs that its loss refuses.
-        output = batch.indices.new_empty(meta.output_shape(spec, batch), dtype=torch.float32)
-        return output.uniform_(0.01, 0.1).to(spec.output_dtype)
+        return output.float().uniform_(0.01, 0.1).to(spec.output_dtype)
 
     def _prefetch(self, spec: Spec, batch: Batch, weights: Sequence[Tensor], *_: object) -> None:
         self._note_reading("prefetch", spec, batch, weights)
@@ -62,8 +58,8 @@ class Launches:
 
     def _table_grads(self, spec: Spec, batch: Batch, grad: Tensor, kinds: str) -> list[Tensor]:
         self._immediate.append(("table_grads", self._updating([Gradient(spec, batch, grad, kinds)], grad.dtype)))
-        tables = zip(spec.tables, decode_kinds(spec, kinds), strict=True)
-        return [grad.new_zeros((), dtype=kind.dtype).expand(table.rows, table.dim) for table, kind in tables if kind]
+        tables = library.trained_tables(spec, kinds)
+        return [grad.new_zeros((), dtype=dtype).expand(table.rows, table.dim) for table, dtype in tables]
 
     def _update(
         self, spec: Spec, batch: Batch, grad: Tensor, kinds: str, handle: Tensor, members: Tensor | None = None
@@ -80,14 +76,13 @@ class Launches:
     }
 
     def _note_reading(self, op: str, spec: Spec, batch: Batch, weights: Sequence[Tensor]) -> None:
-        kinds = [Kind.reading(table, weight.dtype) for table, weight in zip(spec.tables, weights, strict=True)]
-        self._immediate.append((op, Variant.of(op, [spec], kinds, Inputs.of(self.backend, batch, spec.output_dtype))))
+        inputs = Inputs.of(self.backend, batch, spec.output_dtype)
+        self._immediate.append((op, variants.reading(op, spec, (weight.dtype for weight in weights), inputs)))
 
     def _updating(self, gradients: Sequence[Gradient], dtype: torch.dtype) -> Variant:
         batch = gradients[0].batch if len(gradients) == 1 else concatenate([gradient.batch for gradient in gradients])
-        kinds = [kind for gradient in gradients for kind in decode_kinds(gradient.spec, gradient.kinds) if kind]
-        specs = [gradient.spec for gradient in gradients]
-        return Variant.of("update", specs, kinds, Inputs.of(self.backend, batch, dtype))
+        calls = [(gradient.spec, gradient.kinds) for gradient in gradients]
+        return variants.updating(calls, Inputs.of(self.backend, batch, dtype))
 
 
 def _current_kinds(shares: Mapping[Any, Seats]) -> str:
