@@ -7,14 +7,11 @@ from .rule import Node, Rule, Scope, State
 def _rules() -> tuple[Rule, Rule]:
     f = Program()
     grad = f.add(Node("input", (), Scope.ELEMENT, "grad"))
-    squared_norm = f("sum", f("mul", grad, grad))
+    squares = f("sum", f("mul", grad, grad))
     nodes = tuple(f.positions)
-    return (
-        Rule("the gradient itself", (), (), nodes, grad.position, (), False).interned(),
-        Rule(
-            "its squared norm", ("max_gradient",), (State("norm", True),), nodes, None, (squared_norm.position,), False
-        ),
-    )
+    gradient = Rule("the gradient itself", (), (), nodes, grad.position, (), False)
+    norm = Rule("its squared norm", ("max_gradient",), (State("norm", True),), nodes, None, (squares.position,), False)
+    return gradient.interned(), norm
 
 
 GRADIENT, SQUARED_NORM = _rules()

@@ -59,10 +59,6 @@ def _clamp(f: Program, x: Any, min: Any = None, max: Any = None) -> Any:
     return x if max is None else f("minimum", x, max)
 
 
-def _sigmoid(f: Program, x: Any) -> Any:
-    return f("div", 1, f("add", 1, f("exp", f("neg", x))))
-
-
 def _expm1(f: Program, x: Any) -> Any:
     # Near 0, exp(x) - 1 cancels; three terms of the series are exact in float32 there.
     series = f("mul", x, f("add", 1, f("mul", x, f("add", 0.5, f("div", x, 6)))))
@@ -89,18 +85,6 @@ def _round(f: Program, x: Any) -> Any:
     return f("add", below, f("where", f("eq", excess, 0.5), odd, f("gt", excess, 0.5)))
 
 
-def _either(f: Program, x: Any, y: Any) -> Any:
-    return f("maximum", f("ne", x, 0), f("ne", y, 0))
-
-
-def _both(f: Program, x: Any, y: Any) -> Any:
-    return f("mul", f("ne", x, 0), f("ne", y, 0))
-
-
-def _negated(f: Program, x: Any) -> Any:
-    return f("eq", x, 0)
-
-
 def _mean(f: Program, x: Any, *_: Any, **__: Any) -> Any:
     return f("div", f("sum", x), f.add(Node("width", (), Scope.ROW))) if x.scope == Scope.ELEMENT else x
 
@@ -109,10 +93,6 @@ def _variance(f: Program, x: Any, dim: Any = None, *, correction: float | None =
     count = f("sum", f("broadcast", 1)) if x.scope == Scope.ELEMENT else 1
     squares = f("sum", _pow(f, f("sub", x, _mean(f, x)), 2))
     return f("div", squares, f("sub", count, 1 if correction is None else correction))
-
-
-def _largest(f: Program, x: Any, *_: Any, **__: Any) -> Any:
-    return f("max", x)
 
 
 def _smallest(f: Program, x: Any, *_: Any, **__: Any) -> Any:
@@ -132,7 +112,7 @@ DERIVED: dict[str, Callable[..., Any]] = {
     "log2": lambda f, x: f("div", f("log", x), math.log(2)),
     "log10": lambda f, x: f("div", f("log", x), math.log(10)),
     "log1p": _log1p,
-    "sigmoid": _sigmoid,
+    "sigmoid": lambda f, x: f("div", 1, f("add", 1, f("exp", f("neg", x)))),
     "tanh": _tanh,
     "ceil": lambda f, x: f("neg", f("floor", f("neg", x))),
     "trunc": lambda f, x: f("mul", _sign(f, x), f("floor", f("abs", x))),
@@ -144,15 +124,15 @@ DERIVED: dict[str, Callable[..., Any]] = {
     "isposinf": lambda f, x: f("eq", x, math.inf),
     "isneginf": lambda f, x: f("eq", x, -math.inf),
     "isinf": lambda f, x: f("eq", f("abs", x), math.inf),
-    **dict.fromkeys(("logical_and", "bitwise_and"), _both),
-    **dict.fromkeys(("logical_or", "bitwise_or"), _either),
-    **dict.fromkeys(("logical_not", "bitwise_not"), _negated),
+    **dict.fromkeys(("logical_and", "bitwise_and"), lambda f, x, y: f("mul", f("ne", x, 0), f("ne", y, 0))),
+    **dict.fromkeys(("logical_or", "bitwise_or"), lambda f, x, y: f("maximum", f("ne", x, 0), f("ne", y, 0))),
+    **dict.fromkeys(("logical_not", "bitwise_not"), lambda f, x: f("eq", x, 0)),
     "sum": lambda f, x, *_, **__: f("sum", x),
     "mean": _mean,
     "var": _variance,
     "std": lambda f, *args, **kwargs: f("sqrt", _variance(f, *args, **kwargs)),
     "dot": lambda f, x, y: f("sum", f("mul", x, y)),
-    **dict.fromkeys(("amax", "max"), _largest),
+    **dict.fromkeys(("amax", "max"), lambda f, x, *_, **__: f("max", x)),
     **dict.fromkeys(("amin", "min"), _smallest),
     "any": lambda f, x, *_, **__: f("max", f("ne", x, 0)),
     "all": lambda f, x, *_, **__: _smallest(f, f("ne", x, 0)),

@@ -79,9 +79,8 @@ class CppPrinter(Printer):
 
         A row may not fit the registers, so each reduction is a loop that computes its operand vector by vector.
         """
-        lines = []
-        constants = self.rule.needed_for(self.rule.per_row + list(self.rule.outputs))
-        lines += self.statements(constants)
+        constants = self.rule.needed_for([*self.rule.per_row, *self.rule.outputs])
+        lines = self.statements(constants)
         for position in self.rule.per_row:
             node = self.rule.nodes[position]
             if node.op in REDUCTIONS:

@@ -84,14 +84,13 @@ def _capture(name: str, function: Callable[..., Any], examples: list[Tensor]) ->
     functional = torch.func.functionalize(function)
     try:
         with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
-            graph = make_fx(functional, decompositions, tracing_mode="fake")(*examples)
+            return make_fx(functional, decompositions, tracing_mode="fake")(*examples)
     except (GuardOnDataDependentSymNode, _compat.DataDependentOutputException) as error:
         raise RuleError(f"{name}: {_READS_VALUE}") from error
     except RuleError:
         raise
     except Exception as error:
         raise RuleError(f"{name}: the update cannot be traced: {error}") from error
-    return graph
 
 
 def _translate(name: str, f: Program, node: fx.Node, values: dict[fx.Node, Any], dim: int) -> Value:

@@ -10,7 +10,7 @@ import torch
 from .. import memory
 from ..spec import MAX_IDS, Spec
 from .records import FeatureRecord
-from .render import _environment, cpp_types, render
+from .render import cpp_types, environment, render
 from .variant import Variant
 
 _SIZES = "std::initializer_list<int64_t>"
@@ -54,14 +54,12 @@ def render_entry(entry: Entry) -> list[Unit]:
     """The units of one lookup, in order. The last is called as `name({*stored, *batch, output}, {*batch_sizes})`."""
     variant, spec = entry.variant, entry.spec
     kernel = _kernel(variant)
-    name = (
-        "tbe_lookup_"
-        + hashlib.sha256(repr((kernel.name, spec.text, entry.stored, entry.owner)).encode()).hexdigest()[:12]
-    )
+    identity = repr((kernel.name, spec.text, entry.stored, entry.owner))
+    name = f"tbe_lookup_{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
     declarations = [f"void {name}(std::initializer_list<AtenTensorHandle> tensors, {_SIZES} batch_sizes)"]
     if spec.pooled:
         declarations.append(f"void {name}_check({_SIZES} sizes)")
-    source = _environment.get_template("cpp/entry.cpp.jinja").render(
+    source = environment.get_template("cpp/entry.cpp.jinja").render(
         name=name,
         declarations=declarations,
         **entry._asdict(),
@@ -74,13 +72,12 @@ def render_entry(entry: Entry) -> list[Unit]:
 
 def literal(text: str) -> str:
     """`text` as a C++ string. A table's name can hold anything."""
-    return (
-        '"' + "".join(chr(b) if 32 <= b < 127 and chr(b) not in '"\\?' else f"\\{b:03o}" for b in text.encode()) + '"'
-    )
+    escaped = (chr(byte) if 32 <= byte < 127 and byte not in b'"\\?' else f"\\{byte:03o}" for byte in text.encode())
+    return f'"{"".join(escaped)}"'
 
 
 def _host() -> Unit:
-    source = _environment.get_template("cpp/host.h.jinja").render(
+    source = environment.get_template("cpp/host.h.jinja").render(
         declarations=_CHECKS, MAX_IDS=MAX_IDS, HUGE_PAGE=memory._HUGE_PAGE, ALWAYS_FRESH=memory._ALWAYS_FRESH
     )
     return Unit("tbe_host", source, _CHECKS)

@@ -23,20 +23,20 @@ _CPP_TYPES = {
 }
 _CPP_FORMATS = {"fp8": "Float8", "int8": "Codes<8>", "int4": "Codes<4>", "int2": "Codes<2>"}
 
-_environment = jinja2.Environment(
+environment = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent),
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
     keep_trailing_newline=True,
 )
-_environment.filters.update(
+environment.filters.update(
     cpp=_CPP_TYPES.__getitem__,
     cpp_weight=lambda kind: _CPP_FORMATS[kind.format] if kind.format else _CPP_TYPES[kind.dtype],
     name=dtype_name,
     power_of_two=lambda n: 1 << (n - 1).bit_length(),
 )
-_environment.globals.update(
+environment.globals.update(
     WAYS=WAYS, CacheRecord=CacheRecord, Faults=Faults, FeatureRecord=FeatureRecord, TableRecord=TableRecord
 )
 
@@ -46,7 +46,7 @@ def render(variant: Variant) -> str:
     """The source of a module whose function `kernel` takes `variant.parameters`."""
     cpp = variant.inputs.backend == "cpp"
     op = "gather" if variant.op == "lookup" and not variant.pooled else variant.op
-    template = _environment.get_template(f"cpp/{op}.cpp.jinja" if cpp else f"triton/{op}.py.jinja")
+    template = environment.get_template(f"cpp/{op}.cpp.jinja" if cpp else f"triton/{op}.py.jinja")
     printer = CppPrinter if cpp else TritonPrinter
     return "\n" + template.render(
         **vars(variant),
