@@ -1,7 +1,8 @@
 """Inference on quantised and pruned tables."""
 
-from .convert import quantize, report
+from .convert import quantize
 from .lookups import QuantizedEmbeddingBags, QuantizedEmbeddings
+from .losses import report
 from .masks import keep_masks
 from .table import QuantizedTable
 

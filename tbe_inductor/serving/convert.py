@@ -21,7 +21,7 @@ from .lookups import QuantizedEmbeddingBags, QuantizedEmbeddings, QuantizedLooku
 from .sources import Source, by_weight, find_sources, float_lookups
 from .stock import stand_in
 from .table import Loss, QuantizedTable
-from .whole import cache_stats, table_weights, tables_of, update_rows
+from .whole import cache_stats, table_weights, update_rows
 
 _MOST_ROUNDING = 0.25  # fp8 rounds a value within its range by a sixteenth at most
 
@@ -72,19 +72,32 @@ def quantize(
         if id(source.weight) in masks:
             _check_mask(source, masks[id(source.weight)])
 
-    # deepcopy takes what its memo has for an object in place of a copy, so no float table is copied.
-    memo: dict[int, Any] = {}
+    return _copy_over(module, sources, _convert_all(sources, dtypes, masks), output_dtype)
+
+
+def _convert_all(sources: list[Source], dtypes: Mapping[int, str], masks: Mapping[int, Tensor]) -> list[QuantizedTable]:
+    """A table for each source. Those that share a weight are converted once, and stay tied."""
+    tables = []
     converted: dict[int, QuantizedTable] = {}
     total = sum({id(source.weight): source.weight.nbytes for source in sources}.values())
     with tqdm(total=total, desc="Quantising", unit="B", unit_scale=True, delay=2, leave=False) as progress:
         for source in sources:
-            spec = source.spec._replace(format=dtypes[id(source.weight)])
-            if first := converted.get(id(source.weight)):
-                table = first.tied(spec)
+            key = id(source.weight)
+            spec = source.spec._replace(format=dtypes[key])
+            if key in converted:
+                tables.append(converted[key].tied(spec))
             else:
-                table = _convert(source._replace(spec=spec), masks.get(id(source.weight)), progress)
-                converted[id(source.weight)] = table
-            memo[id(source.module)] = table
+                converted[key] = _convert(source._replace(spec=spec), masks.get(key), progress)
+                tables.append(converted[key])
+    return tables
+
+
+def _copy_over(
+    module: nn.Module, sources: list[Source], tables: list[QuantizedTable], output_dtype: torch.dtype
+) -> Any:
+    """A copy of `module` that has `tables` in place of `sources`."""
+    # deepcopy takes what its memo has for an object in place of a copy, so no float table is copied.
+    memo: dict[int, Any] = {id(source.module): table for source, table in zip(sources, tables, strict=True)}
     for _, lookup in float_lookups(module):
         memo[id(lookup)] = _over(lookup, memo, output_dtype)
     for source in sources:
@@ -99,23 +112,6 @@ def quantize(
         if not hasattr(served, method.__name__):
             setattr(served, method.__name__, functools.partial(method, served))
     return served
-
-
-class Report(dict[str, Loss]):
-    def __str__(self) -> str:
-        width = max(map(len, ["table", *self]))
-        lines = [f"{'table':<{width}}{'bytes before':>17}{'bytes after':>17}{'rows kept':>15}  max error  rel. error"]
-        for name, (before, after, rows, worst, relative) in self.items():
-            lines.append(f"{name:<{width}}{before:>17,}{after:>17,}{rows:>15,}{worst:>11.2e}{relative:>12.2e}")
-        return "\n".join(lines)
-
-
-def report(model: nn.Module) -> Report:
-    """For a model that `quantize` returned: each table's bytes before and after, and its error. It is printable."""
-    losses = {name: table.loss for name, table in tables_of(model).items() if table.loss}
-    if not losses:
-        raise ConfigError("No table here was converted from float rows. Give a model as tbe.quantize returned it.")
-    return Report(losses)
 
 
 def _check_mask(source: Source, mask: Tensor) -> None:
@@ -151,7 +147,7 @@ def _convert(source: Source, keep: Tensor | None, progress: tqdm) -> QuantizedTa
         warnings.warn(
             f"Table {named.name!r} has a relative error of {table.loss.relative_error:.2f} as {named.format}, whose "
             'range its values leave. "int8" has a scale for each row.',
-            stacklevel=3,
+            stacklevel=5,  # past no_grad's wrapper
         )
     return table
 

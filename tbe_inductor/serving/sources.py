@@ -47,7 +47,7 @@ def find_sources(model: nn.Module) -> list[Source]:
         if isinstance(module, Stock) and not isinstance(module, QuantizedStock):
             name, weight = path or "0", module.weight
             if reason := unsupported(module, for_training=False):
-                warnings.warn(f"Table {name!r} has {reason}, which is not supported. It stays as it is.", stacklevel=3)
+                warnings.warn(f"Table {name!r} has {reason}, which is not supported. It stays as it is.", stacklevel=4)
             elif "weight" not in _compat.own_parameters(module):
                 raise ConfigError(f"Table {name!r} has a computed weight. Remove its parametrization first.")
             else:
