@@ -95,6 +95,8 @@ def _describe(feature: Feature, lookup: layout.Lookup) -> str:
     spec = feature.table.spec
     kind = "masked " if spec.masked else "weighted " if feature.factors else ""
     words = [kind + spec.pooling if feature.is_pooled else "a row for each id"]
-    words += ["written into its cat"] * any(feature in run.features for run in lookup.runs)
-    words += ["fused update"] * bool(feature.table.rule and feature.trains)
+    if any(feature in run.features for run in lookup.runs):
+        words.append("written into its cat")
+    if feature.table.rule and feature.trains:
+        words.append("fused update")
     return "; ".join([", ".join(words), *feature.notes])

@@ -22,7 +22,9 @@ class Effects:
         switches = 0
         for node in graph.nodes:
             called = nodes.name(node) or getattr(node.target, "__name__", "")
-            self.region[node] = switches = switches + bool(node.op == "call_function" and _SWITCHES.search(called))
+            if node.op == "call_function" and _SWITCHES.search(called):
+                switches += 1
+            self.region[node] = switches
 
         self.gets_gradient: set[fx.Node] = set()
         wanted = memory(graph.find_nodes(op="placeholder"))  # a gradient may come back to what is written here

@@ -106,16 +106,19 @@ def _runs(features: list[Feature], effects: Effects, has_size: Callable[[Any], b
     for join in dict.fromkeys(user for view in views for user in view.users):
         tensors, dim = pieces(join)
 
-        def order(piece: fx.Node, join: fx.Node = join, dim: int = dim) -> bool | None:
+        def is_by_bag(piece: fx.Node, join: fx.Node = join, dim: int = dim) -> bool | None:
+            """None for a piece that no lookup can write in place."""
             if piece not in views or effects.region[join] != effects.region[piece]:
                 return None
             shape = nodes.example(piece).shape
             if not all(map(has_size, shape)) or nodes.example(piece).dtype != nodes.example(join).dtype:
                 return None
             outer = nodes.product(shape[:dim])
-            return True if nodes.same(outer, views[piece].bags) else False if nodes.same(outer, 1) else None
+            if nodes.same(outer, views[piece].bags):
+                return True
+            return False if nodes.same(outer, 1) else None
 
-        for by_bag, group in itertools.groupby(enumerate(tensors), key=lambda item: order(item[1])):
+        for by_bag, group in itertools.groupby(enumerate(tensors), key=lambda item: is_by_bag(item[1])):
             positions, members = zip(*group, strict=True)
             if by_bag is not None:
                 runs.append(Run(join, positions[0], tuple(views[piece] for piece in members), by_bag))

@@ -50,8 +50,11 @@ def _full_name(node: fx.Node) -> str:
 
 def name(node: fx.Node) -> str:
     """The operation, such as "mul" for `a * b`, `a.mul_(b)` and `aten.mul.Tensor`; "" for an unknown call."""
-    full = _full_name(node).strip("_") if _full_name(node).endswith("_") else _full_name(node)
-    full = (match[1] or full) if (match := _AUGMENTED.fullmatch(full)) else full
+    full = _full_name(node)
+    if full.endswith("_"):
+        full = full.strip("_")
+    if match := _AUGMENTED.fullmatch(full):
+        full = match[1] or full
     return _SYNONYMS.get(full, full)
 
 

@@ -31,7 +31,7 @@ def with_pooling(feature: Feature, claimed: Container[fx.Node], effects: Effects
         if not (reason := _obstacle(grown, feature, effects, sizes.including(grown.inputs))):
             return grown
     is_sequence = not nodes.same(nodes.product(feature.shape[1:]), 1)
-    return dataclasses.replace(feature, notes=(f"not pooled, as {reason}",) * is_sequence)
+    return dataclasses.replace(feature, notes=(f"not pooled, as {reason}",) if is_sequence else ())
 
 
 def _obstacle(pooled: Feature, unpooled: Feature, effects: Effects, sizes: Sizes) -> str:

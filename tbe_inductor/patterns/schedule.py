@@ -29,7 +29,8 @@ def batches(features: list[Feature], effects: Effects) -> list[list[Feature]]:
             break
         else:
             found.append([feature])
-            feature.notes += (f"starts a batch, as {reason}",) * bool(reason)
+            if reason:
+                feature.notes += (f"starts a batch, as {reason}",)
     return found
 
 

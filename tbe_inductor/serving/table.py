@@ -103,12 +103,11 @@ class QuantizedTable(PlacedTable):
             )
         ids, values = ids.to(self.weight.device, torch.int64), values.to(self.weight.device, torch.float32)
         _refuse_ids(ids, (ids < 0) | (ids >= rows), f"{name} has {rows} rows, so its ids go from 0 to {rows - 1}")
-        stored, order = self._stored_rows(ids).sort(stable=True)
-        pruned = torch.zeros_like(ids, dtype=torch.bool).index_put_((order,), stored >= len(self.weight))
+        stored = self._stored_rows(ids)
+        pruned = stored >= len(self.weight)
         _refuse_ids(ids, pruned, f"that row of {name} was pruned. Leave it out, or quantise again and keep it")
         formats.check_range(self.spec, values, ids)
-        last = stored.diff(append=stored.new_full((1,), -1)) != 0
-        cache.overwrite(self.weight, stored[last], formats.encode(self.spec, values[order[last]]))
+        self._overwrite(stored, formats.encode(self.spec, values))
 
     @torch.inference_mode()
     def load_rows(self, rows: Tensor, layout: str = "fbgemm") -> None:
@@ -167,6 +166,12 @@ class QuantizedTable(PlacedTable):
 
     def _stored_rows(self, ids: Tensor) -> Tensor:
         return ids if self.row_map is None else pruning.find(self.row_map, ids.to(self.row_map.device)).to(ids.device)
+
+    def _overwrite(self, stored: Tensor, rows: Tensor) -> None:
+        """Writes `rows` at the positions `stored`. Two writes of one row could interleave, so only the last is made."""
+        stored, order = stored.sort(stable=True)
+        last = stored.diff(append=stored.new_full((1,), -1)) != 0
+        cache.overwrite(self.weight, stored[last], rows[order[last]])
 
     @torch.inference_mode(False)
     def _allocate(self, rows: int) -> Tensor:

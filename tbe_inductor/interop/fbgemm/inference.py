@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import ArgumentTypeError, ConfigError, IdError, ShapeError
-from ...runtime import cache
 from ...serving import QuantizedEmbeddingBags, QuantizedEmbeddings, QuantizedTable
 from ...spec import FORMATS, Table, TableSpec
 from . import arguments
@@ -163,7 +162,8 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(CacheMethods, nn.Module):
         ):
             if len(rows):
                 updates.append((table, _ids(table, rows, len(table.weight)), _unpadded(table, values, len(rows))))
-        _overwrite(updates)
+        for table, stored, values in updates:
+            table._overwrite(stored, values)
 
     def embedding_inplace_update_internal(
         self, update_table_indices: Sequence[int], update_row_indices: Sequence[int], update_weights: Tensor
@@ -181,7 +181,8 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(CacheMethods, nn.Module):
             rows = table._stored_rows(_ids(table, torch.tensor(update_row_indices)[mine], table.spec.rows))
             values = update_weights[starts[mine, None] + torch.arange(table.spec.row_bytes)].to(rows.device)
             updates.append((table, rows[rows < len(table.weight)], values[rows < len(table.weight)]))
-        _overwrite(updates)
+        for table, stored, values in updates:
+            table._overwrite(stored, values)
 
     def get_feature_num_per_table(self) -> list[int]:
         return list(map(len, self.feature_names_per_table or ()))
@@ -287,10 +288,3 @@ def _unpadded(table: QuantizedTable, values: Tensor, count: int) -> Tensor:
             "No row was changed."
         )
     return values[:, :size].to(table.weight.device)
-
-
-def _overwrite(updates: Sequence[tuple[QuantizedTable, Tensor, Tensor]]) -> None:
-    for table, rows, values in updates:
-        rows, order = rows.sort(stable=True)
-        last = rows.diff(append=rows.new_full((1,), -1)) != 0  # two writes of one row could interleave their bytes
-        cache.overwrite(table.weight, rows[last], values[order[last]])
