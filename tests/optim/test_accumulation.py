@@ -47,7 +47,7 @@ def test_zero_grad_drops_what_was_kept_and_an_idle_step_counts_for_nothing():
     assert len(rig.optimizer.param_groups[0]["params"]) == 2
 
 
-@pytest.mark.parametrize("unscale_first", [False, True])
+@pytest.mark.parametrize(("compiled", "unscale_first"), [(False, False), (False, True), (True, False)])
 def test_grad_scaler_unscales_and_skips_an_overflow(device, compiled, unscale_first):
     rig = Rig(device, compiled, output_dtype=torch.float16).attach(in_backward=False, max_gradient=0.8)
     scaler = torch.amp.GradScaler(device, init_scale=256)

@@ -9,7 +9,8 @@ from ..rig import Rig, assert_same_bits, snapshot
 NAMES = [name for name in tbe.optim.__all__ if name != "FusedOptimizer"]
 
 
-@pytest.mark.parametrize("name", NAMES)
+# A compiled graph holds the text that an eager call runs. test_properties.py compiles each optimizer.
+@pytest.mark.parametrize(("name", "compiled"), [*((name, False) for name in NAMES), ("PartialRowwiseAdam", True)])
 def test_each_optimizer_under_both_decays_and_the_limits(device, compiled, name):
     """Two groups, so that one kernel holds both decay modes."""
     rig = Rig(device, compiled)

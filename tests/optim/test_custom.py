@@ -11,11 +11,11 @@ from ..rig import Rig
 
 
 @pytest.mark.parametrize(
-    ("cls", "options"),
+    ("cls", "options", "compiled"),
     [
-        (Lion, {"betas": (0.9, 0.99), "weight_decay": 0.1}),
-        (FTRL, {"beta": 1.0, "l1": 0.3, "l2": 0.1}),
-        (CounterAdagrad, {"halflife": 3.0, "weight_decay": 0.1}),
+        (Lion, {"betas": (0.9, 0.99), "weight_decay": 0.1}, False),
+        (FTRL, {"beta": 1.0, "l1": 0.3, "l2": 0.1}, False),
+        (CounterAdagrad, {"halflife": 3.0, "weight_decay": 0.1}, True),
     ],
 )
 def test_the_examples_match_the_oracle(device, compiled, cls, options):

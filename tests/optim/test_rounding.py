@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 
@@ -23,12 +25,10 @@ def train(device, dtype, start, change, steps=1, rows=64, seed=0, compiled=False
 
 
 @DTYPES
-@pytest.mark.parametrize("sign", [1, -1])
-def test_rounding_picks_a_neighbour_without_bias(device, compiled, dtype, sign):
-    for fraction in (0.1, 0.75):
-        moved = (train(device, dtype, sign, sign * fraction * SPACING[dtype], compiled=compiled).abs() - 1) / SPACING[
-            dtype
-        ]
+def test_rounding_picks_a_neighbour_without_bias(device, compiled, dtype):
+    for sign, fraction in itertools.product((1, -1), (0.1, 0.75)):
+        table = train(device, dtype, sign, sign * fraction * SPACING[dtype], compiled=compiled)
+        moved = (table.abs() - 1) / SPACING[dtype]
         assert moved.unique().tolist() == [0, 1]
         deviation = (fraction * (1 - fraction)) ** 0.5
         assert abs(moved.mean() - fraction) < 4 * deviation / 64

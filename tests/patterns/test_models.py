@@ -54,17 +54,14 @@ class Sparse(nn.Module):
         return hidden + self.tables[1](hidden.argmax(1))
 
 
-@pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.Adagrad, torch.optim.SparseAdam])
-def test_sparse_tables_train_with_torchs_optimizers(fast_device, optimizer):
+def test_sparse_tables_train_with_torchs_optimizers(fast_device):
     batches = [torch.randint(9, (B, 4), device=fast_device) for B in (5, 7, 8)]
-    train_alike(
-        Sparse().to(fast_device),
-        batches,
-        "tbe",
-        lambda m: [optimizer(m.parameters(), lr=0.01)],
-        fullgraph=True,
-        dynamic=True,
-    )
+    for cls in (torch.optim.SGD, torch.optim.Adagrad, torch.optim.SparseAdam):  # which share one compiled graph
+
+        def optimizers(model, cls=cls):
+            return [cls(model.parameters(), lr=0.01)]
+
+        train_alike(Sparse().to(fast_device), batches, "tbe", optimizers, fullgraph=True, dynamic=True)
 
 
 class Tied(nn.Module):
