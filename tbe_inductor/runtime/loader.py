@@ -5,6 +5,8 @@ import functools
 import hashlib
 import os
 import platform
+import subprocess
+import sys
 import sysconfig
 from collections.abc import Callable
 from pathlib import Path
@@ -65,6 +67,10 @@ def cpu_stamp() -> str:
     features = ""
     with contextlib.suppress(OSError), open("/proc/cpuinfo") as info:
         features = next((line for line in info if line.startswith(("flags", "Features"))), "")
+    if sys.platform == "darwin":  # where `platform.processor()` is "arm" for all of Apple's
+        features = subprocess.run(
+            ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"], capture_output=True, text=True
+        ).stdout
     cpu = platform.machine() + (features or platform.processor())  # the last starts a process, and this runs at import
     return f"// For CPU {hashlib.sha256(cpu.encode()).hexdigest()[:12]}\n"
 
