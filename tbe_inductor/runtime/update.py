@@ -15,7 +15,7 @@ from ..meta import Batch, check_table
 from ..rules import GRADIENT, Rule
 from ..spec import Spec, dtype_name
 from ..templates import Kind, TableRecord, sort_kinds
-from . import cache, faults
+from . import cache, faults, overlap
 from .loader import Kernel, inputs_of
 from .plan import Location, Plan, alignment, with_adjacent_columns
 from .ragged import concatenate, on_device
@@ -104,6 +104,11 @@ class UpdatePlan(Plan):
         self._written = [table.weight for table in tables if table.rule.new_weight is not None]
         self._groups = on_device([table.group for table in tables], torch.int64, self.device)
         self._hypers: tuple[object, Tensor] = None, self._groups
+        self._first_table = first_trainee.weight.data_ptr() if (first_trainee := trainees[0][0]) else None
+
+    @functools.cached_property
+    def _forecast(self) -> overlap.Forecast:
+        return overlap.Forecast(self, self.tables, self._first_table)
 
     def prepare(
         self, gradients: Sequence[Gradient], hyperparameters: Sequence[Sequence[float]] = ((),)
@@ -120,7 +125,11 @@ class UpdatePlan(Plan):
             self._hypers = hyperparameters, on_device(by_group, torch.float64, self.device)[self._groups]
         for own, weight in self._cached.items():
             own.follow(weight)
-        record = faults.record_for(grad)
+        record = None
+        if variant.inputs.backend == "triton" and len(gradients) == 1 and not overlap.is_capturing(grad):
+            kernel, record = self._forecast.claim(kernel, variant, batch, grad)
+        if record is None:
+            record = faults.record_for(grad)
         launch = self.bind(
             kernel, variant, batches, batch, grad, grad=grad, tables=self.tables, hypers=self._hypers[1], faults=record
         )
