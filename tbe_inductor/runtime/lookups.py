@@ -15,7 +15,7 @@ from ..memory import gather_pages, pin, prepare_output
 from ..meta import Batch, check_batch, check_sizes, check_tables, device_of, output_shape
 from ..spec import Spec
 from ..templates import Kind, Variant
-from . import cache, faults, passes, repeats
+from . import cache, faults, overlap, passes, repeats
 from .loader import Kernel, backend_for, inputs_of
 from .plan import Location, Plan, function_for, with_adjacent_columns
 
@@ -89,6 +89,8 @@ def _launch(
         log.after_launch()
     elif found := faults.take():
         faults.log_of(plan.specs[0], first, output).report(found)
+    if variant.inputs.backend == "triton" and variant.op == "lookup":
+        overlap.after_lookup(plan.specs[0], first, batch)
 
 
 def _prepare(
