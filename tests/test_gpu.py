@@ -3,7 +3,9 @@
 import pytest
 import torch
 
-from .rig import Rig
+import tbe_inductor as tbe
+
+from .rig import Rig, assert_same_bits, snapshot
 
 pytestmark = pytest.mark.gpu
 
@@ -42,3 +44,71 @@ def test_a_lookup_on_a_side_stream_is_waited_for():
         return [output]
 
     rig.train(rig.draw(), run=run)
+
+
+def test_reduce_overhead_trains_as_eager_does():
+    results = []
+    for mode in (None, "reduce-overhead"):
+        torch.manual_seed(0)
+        rig, dense = Rig("cuda").attach(), torch.randn(27, 4, device="cuda")
+
+        def loss(indices, offsets, rig=rig, dense=dense):
+            return (rig.module(indices, offsets) @ dense).square().mean()
+
+        forward = torch.compile(loss, mode=mode, fullgraph=True) if mode else loss
+        for call in [rig.draw(B=32, shortest=3, longest=3) for _ in range(8)]:
+            torch.compiler.cudagraph_mark_step_begin()
+            forward(call.indices, call.offsets).backward()
+            rig.optimizer.step()
+        results.append(snapshot(rig.module, rig.optimizer))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+
+
+def hot_rows():
+    """A rig, and a batch whose runs are of every length from one id to tens of thousands."""
+    rig = Rig("cuda", tables=[tbe.Table(50_000, 128), tbe.Table(3, 16)]).attach()
+    ids = [(torch.rand(16_384 * 8) ** 8 * rows).long().clamp(max=rows - 1) for rows in (50_000, 3)]
+    return rig, rig.call(torch.cat(ids), [8] * 2 * 16_384), torch.randn(16_384, 144, device="cuda")
+
+
+def step_from_the_start(rig, call, grad, start, between=lambda: None):
+    state = [tensor for entry in rig.optimizer.state.values() for tensor in entry.values()]
+    for tensor, value in zip((*rig.module.parameters(), *state), start, strict=True):
+        tensor.detach().copy_(value)
+    output = rig.run(call)
+    between()
+    output.backward(grad)
+    return [output.detach(), *snapshot(rig.module, rig.optimizer)]
+
+
+def test_a_hundred_repeats_with_hot_rows_give_identical_bits():
+    rig, call, grad = hot_rows()
+    start = snapshot(rig.module, rig.optimizer)
+    first = step_from_the_start(rig, call, grad, start)
+    assert not torch.equal(first[1], start[0])
+    for _ in range(100):
+        assert_same_bits(step_from_the_start(rig, call, grad, start), first)
+
+
+@pytest.mark.parametrize("late", ["side", "main"])
+def test_the_sort_runs_on_a_side_stream_and_either_stream_may_be_late(late, monkeypatch):
+    rig, call, grad = hot_rows()
+    start, main = snapshot(rig.module, rig.optimizer), torch.cuda.current_stream()
+    expected = step_from_the_start(rig, call, grad, start)
+    streams, sort, ids = [], torch.Tensor.sort, call.indices.clone()
+
+    def slow_sort(*args, **kwargs):
+        streams.append(torch.cuda.current_stream())
+        torch.cuda._sleep(10**8 if late == "side" else 1)
+        return sort(*args, **kwargs)
+
+    def overwrite_free_memory():
+        for _ in range(8):
+            torch.full_like(ids, 7)
+
+    monkeypatch.setattr(torch.Tensor, "sort", slow_sort)
+    call.indices.zero_()
+    torch.cuda._sleep(10**8 if late == "main" else 1)
+    call.indices.copy_(ids)
+    assert_same_bits(step_from_the_start(rig, call, grad, start, overwrite_free_memory), expected)
+    assert [stream != main for stream in streams] == [True]
