@@ -4,7 +4,7 @@ VENV ?= .venv
 TORCH ?= torch>=2.11,<2.15
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-oldest benchmark benchmark-sharded compiler
+.PHONY: demo test test-oldest benchmark benchmark-sharded gpu compiler
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m tbe_inductor demo
@@ -26,6 +26,10 @@ benchmark: $(VENV)/.installed-fbgemm
 
 benchmark-sharded: $(VENV)/.installed-torchrec
 	$(BIN)/python -m benchmarks.sharded $(ARGS)
+
+# The GPU tests, the benchmark and tuning, in ten minutes.
+gpu: $(VENV)/.installed-test
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 compiler:
 	@command -v $${CXX:-g++} >/dev/null || command -v clang++ >/dev/null || { \

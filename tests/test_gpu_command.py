@@ -1,0 +1,31 @@
+"""`python -m benchmarks.gpu`, as far as it runs on any machine."""
+
+import re
+import time
+
+import pytest
+import torch
+
+from benchmarks import gpu
+
+
+def test_the_rehearsal_runs_every_phase_and_judges_nothing():
+    pytest.importorskip("triton")
+    status, output = gpu.run_until(time.time() + 300, "-m", "benchmarks.gpu", "--toy")
+    assert status == 0, output
+    assert re.search(r"test_triton.py +ok +1 passed.*uniform +lookup \d.*IN_FLIGHT = 512: \d", output, re.DOTALL)
+    assert output.count("NOT JUDGED") == 6
+
+
+def test_it_refuses_to_run_on_a_cpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr("sys.argv", ["gpu"])
+    with pytest.raises(SystemExit, match="No GPU was found"):
+        gpu.main()
+
+
+def test_what_is_cut_short_has_not_passed(capsys):
+    assert gpu.run_tests(time.time() + 0.1, toy=True) == (False, {})
+    assert "CUT SHORT" in capsys.readouterr().out
+    fast = {"phase": "benchmark", "workload": "zipf", "lookup": 1, "loop lookup": 9, "step": 1, "loop step": 9}
+    assert [met for _, met in gpu.timed_targets([fast], gpu.WORKLOADS)] == [None, None, None]
