@@ -38,11 +38,14 @@ def test_the_main_variants_do_not_spill(cases):
     assert not [(case, usage) for case, usages in main.items() for usage in usages if usage.spilled_bytes]
 
 
+def test_twelve_warps_of_a_plain_lookup_or_update_fit_on_a_multiprocessor(cases):
+    assert max(usage.registers for usage in cases["plain"]) <= 65536 // (12 * 32)
+
+
 def test_rows_are_loaded_16_bytes_at_a_time_where_their_width_allows(cases, target):
     """Integer rows do not allow it: they follow a header of 4 bytes."""
-    expected = {"plain": 16, "narrow": 16, "clipped": 16, "cached": 16, "odd": 4}
+    expected = {"plain": 16, "narrow": 16, "clipped": 16, "cached": 16, "fp8": 16, "odd": 4}
     amd = target == ["gfx942"]
-    expected["fp8"] = 8 if amd else 16  # 64 lanes share a tile of 512 bytes
     readers = {"lookup_kernel", "weight_grad_kernel", "update_kernel"}
     readers |= set() if amd else {"sum_chunks_kernel"}  # it reads only gradients, which Triton 3.6 loads singly there
     for case in cases.keys() & expected:
