@@ -49,10 +49,11 @@ class Forecast:
         """The update's kernel; and, if that skips the sort, the record of faults to launch it with."""
         function = function_for(kernel, variant)
         with _lock:
-            actual, ahead = (variant, function, grad.stride(0)), self.ahead
-            if ahead and (actual, _identity(batch)) != (self.expected, ahead.identity):
-                ahead = self._miss()
-            self.ahead, self.expected = None, None if self.rest else actual
+            actual = variant, function, grad.stride(0)
+            if self.ahead and (actual, _identity(batch)) != (self.expected, self.ahead.identity):
+                self._miss()
+            ahead, self.ahead = self.ahead, None
+            self.expected = None if self.rest else actual
             self.rest = max(self.rest - 1, 0)
             _forecasts.setdefault(self.key, weakref.WeakSet()).add(self)
         if ahead is None:
