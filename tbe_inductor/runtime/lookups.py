@@ -11,7 +11,7 @@ from ..errors import UsageError
 from ..memory import prepare_output
 from ..meta import Batch, output_shape
 from ..spec import Spec
-from . import cache, calls, faults, passes
+from . import cache, calls, faults, overlap, passes
 from .loader import Kernel
 from .plan import with_adjacent_columns
 
@@ -47,6 +47,8 @@ def launch_lookup(
             output = torch.empty(output_shape(spec, batch), dtype=spec.output_dtype, device=plan.device)
         prepare_output(output)
         _launch(checked, caches, batch, first, output)
+        if checked.variant.inputs.backend == "triton":
+            overlap.after_lookup(spec, first, batch)
         return output
 
     # The same for the commonest call, in half the time.
