@@ -8,9 +8,12 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
+
+from tbe_inductor.runtime import calls
 
 from . import contenders, measure
 from .contenders import SCENARIOS
@@ -48,11 +51,12 @@ def second_thread(workload: Workload, rounds: int) -> dict[str, float]:
 
 @torch.no_grad()
 def call_microseconds(tables: int) -> float:
-    """An eager call that has one empty bag for each table, repeated. What little its kernel does is included."""
-    workload = Workload([1000] * tables, [16] * tables, [0] * tables, 1)
+    """Of an eager call that is repeated, with a kernel that does nothing in place of the real one."""
+    workload = Workload([1000] * tables, [16] * tables, [4] * tables, 64)
     module = contenders.ours(workload, _FLOAT32, _CPU)[0].forward
     call = functools.partial(module, *workload.draw(torch.Generator()))
-    return 1e3 * measure.milliseconds(measure.race([lambda: call], 2000, _CPU)[0])
+    with mock.patch.object(calls, "function_for", lambda *_: lambda *_: None), mock.patch.dict(calls.known, clear=True):
+        return 1e3 * measure.milliseconds(measure.race([lambda: call], 20_000, _CPU)[0])
 
 
 def first_step(model: str) -> float:

@@ -55,6 +55,7 @@ _SKIPS_PARAMETER_GUARDS = torch.__version__ < "2.14"
 below_autograd = torch._C._AutoDispatchBelowAutograd
 # As Inductor allocates, without the dispatcher.
 empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+dict_version = torch._C._dynamo.guards.dict_version  # changes with the dict, and no other dict has the same
 find_cpp_compiler = cpp_builder.get_cpp_compiler
 load_cpp = CppPythonBindingsCodeCache.load_pybinding
 load_python = PyCodeCache.load
@@ -125,16 +126,17 @@ def copy_forward_hooks(source: torch.nn.Module, target: torch.nn.Module) -> None
     vars(target).update({k: v.copy() for k, v in vars(source).items() if k.startswith("_forward_") and "hooks" in k})
 
 
-def tensor_guard(tensors: Sequence[torch.Tensor], any_size: Sequence[Any] = ()) -> Callable[..., bool]:
-    """A check, in C++, that `(*any_size, *tensors)` have the types, devices, sizes and strides that they have now."""
-    given = [*any_size, *tensors]
-    if len(set(map(id, given))) < len(given):  # one guard refuses a tensor that it meets twice, as a tied table is
-        each = [tensor_guard((), [t]) for t in any_size] + [tensor_guard([t]) for t in tensors]
-        return lambda *now: all(guard(t) for guard, t in zip(each, now, strict=True))
-    free = [[None] * t.dim() for t in any_size]
-    sizes, strides = free + [list(t.shape) for t in tensors], free + [list(t.stride()) for t in tensors]
+def tensor_guard(tensors: Sequence[torch.Tensor], any_size: bool = False) -> Callable[..., bool]:
+    """A check, in C++, that its arguments have the types, devices, sizes and strides that `tensors` have now."""
+    if len(set(map(id, tensors))) < len(tensors):  # one guard refuses a tensor that it meets twice, as a tied table is
+        each = [tensor_guard([tensor], any_size) for tensor in tensors]
+        return lambda *now: all(guard(tensor) for guard, tensor in zip(each, now, strict=True))
+    free = [[None] * t.dim() for t in tensors]
+    sizes, strides = (
+        (free, free) if any_size else ([list(t.shape) for t in tensors], [list(t.stride()) for t in tensors])
+    )
     guards = torch._C._dynamo.guards.TensorGuards
-    return guards(*given, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check  # type: ignore
+    return guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check  # type: ignore
 
 
 def add_to_cache_keys(name: str, value: str) -> None:
@@ -149,10 +151,11 @@ def add_to_cache_keys(name: str, value: str) -> None:
         config.unsafe_marked_cacheable_functions = {**config.unsafe_marked_cacheable_functions, name: value}
 
 
-def is_plain_call(*args: torch.Tensor | None) -> bool:
-    """Whether no subclass, mode, transform or profiler would see an op on `args`, so that dispatching it is idle."""
+def is_plain_call(*args: torch.Tensor | None, tables: Sequence[torch.Tensor] = ()) -> bool:
+    """Whether no subclass, mode, transform or profiler would see an op on these, so that dispatching it is idle."""
     return (
         _PLAIN_TYPES.issuperset(map(type, args))
+        and _PLAIN_TYPES.issuperset(map(type, tables))
         and not args[0].is_meta  # type: ignore[union-attr]
         and not torch._C._len_torch_dispatch_stack()
         and not torch._C._are_functorch_transforms_active()

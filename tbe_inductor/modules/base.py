@@ -61,7 +61,7 @@ class Lookup(nn.Module):
         """
         for table in _compat.submodules(self.tables).values():
             table.settle(empty=True)
-        return self.tables._weights()
+        return list(self.tables._weights())
 
     def prefetch(self, indices: Tensor, offsets: Tensor) -> None:
         """Brings the rows of a later lookup into the cached tables' caches. No result depends on it."""
@@ -85,7 +85,7 @@ class Lookup(nn.Module):
         weights = tables._weights()
         rules = tables._rules(weights) if torch.is_grad_enabled() and not _compat.is_exporting() else ""
         handle = tables._handle if rules else None
-        if torch.compiler.is_compiling() or not _compat.is_plain_call(*batch[:3], *weights):
+        if torch.compiler.is_compiling() or not _compat.is_plain_call(*batch[:3], tables=weights):
             return torch.ops.tbe_inductor.lookup.default(*batch, self._spec_text, weights, handle, rules)
         return autograd.lookup(Spec.parse(self._spec_text), batch, weights, handle, rules, direct=True)
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
@@ -79,7 +79,7 @@ class _View:
     """What an eager call needs of its tables, kept because a Python loop over them costs more than a small lookup."""
 
     tables: tuple[EmbeddingTable, ...]
-    changes: int
+    versions: tuple[int, int]
     parameters: list[dict[str, Any]]
     own: list[Tensor]
     rules: str
@@ -97,10 +97,10 @@ class TableDict(nn.ModuleDict):
         _compat.submodules(self).update(tables or {})
         self._handle = new_handle(self)
 
-    def _weights(self) -> list[Tensor]:
+    def _weights(self) -> Sequence[Tensor]:
         if not torch.compiler.is_dynamo_compiling():
             try:
-                return list(map(operator.itemgetter("weight"), self._current_view().parameters))
+                return tuple(map(operator.itemgetter("weight"), self._current_view().parameters))
             except KeyError:  # a parametrisation computes a weight
                 pass
         return [table.weight for table in _compat.submodules(self).values()]
@@ -108,7 +108,7 @@ class TableDict(nn.ModuleDict):
     def _row_maps(self) -> list[Tensor]:
         return []
 
-    def _rules(self, weights: list[Tensor]) -> str:
+    def _rules(self, weights: Sequence[Tensor]) -> str:
         """The key of each table's rule, joined; "" if no fused optimizer trains any."""
         if not torch.compiler.is_dynamo_compiling():
             view = self._current_view()
@@ -123,12 +123,11 @@ class TableDict(nn.ModuleDict):
         return view.shares[kinds]
 
     def _current_view(self) -> _View:
-        view, tables = self._view, tuple(_compat.submodules(self).values())
-        if view is None or view.changes != EmbeddingTable.changes or view.tables != tables:
+        view, versions = self._view, (EmbeddingTable.changes, _compat.dict_version(_compat.submodules(self)))
+        if view is None or view.versions != versions:
+            tables = tuple(_compat.submodules(self).values())
             parameters, rules = list(map(_compat.own_parameters, tables)), _join([t.rule_key for t in tables])
-            view = self._view = _View(
-                tables, EmbeddingTable.changes, parameters, [t.own.weight for t in tables], rules, {}
-            )
+            view = self._view = _View(tables, versions, parameters, [t.own.weight for t in tables], rules, {})
         return view
 
     def __getstate__(self) -> dict[str, Any]:

@@ -4,7 +4,6 @@ A call that differs from an earlier one only in its batch's sizes and values is 
 because a model empties the CPU's caches between two lookups, and Python then takes a microsecond for each object.
 """
 
-import collections
 import operator
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -26,11 +25,11 @@ _MOST = 1024
 _address = operator.attrgetter("address")
 
 # Several for each key, as a guard tells dtypes and grad modes apart, and an address can be reused for another shape.
-known: dict[Hashable, collections.deque["Checked"]] = {}
+known: dict[Hashable, tuple["Checked", ...]] = {}
 
 
 class Checked:
-    """All that is the same for the calls that pass `guard`. It holds no tensor of a table."""
+    """All that is the same for the calls that pass its two guards. It holds no tensor of a table."""
 
     def __init__(
         self,
@@ -48,7 +47,8 @@ class Checked:
         inputs = inputs_of(kernel, batch, spec.output_dtype)
         self.spec, self.kernel, self.plan = spec, kernel, _plan(spec, weights, row_maps, caches, device)
         self.variant = self.plan.variant(op, inputs)
-        self.guard = _compat.tensor_guard([*weights, *row_maps], any_size=vectors_of(batch))
+        self.fits_batch = _compat.tensor_guard(vectors_of(batch), any_size=True)
+        self.fits_tables = _compat.tensor_guard([*weights, *row_maps])
         is_plain = inputs.backend == "cpp" and not inputs.ragged and not caches and op == "lookup"
         self.plain_function = function_for(kernel, self.variant) if is_plain else None
         self.notes: dict[Hashable, Any] = {}  # what callers derive from the tables' dtypes and `requires_grad`
@@ -62,18 +62,18 @@ def check(
     op: str, kernel: Kernel | None, spec: Spec, batch: Batch, weights: Sequence[Tensor], row_maps: Sequence[Tensor]
 ) -> tuple[Checked, Sequence[cache.RowCache]]:
     """Raises unless the call is sound, as far as that shows without reading a tensor. Also gives its tables' caches."""
-    vectors, tensors = vectors_of(batch), (*weights, *row_maps)
     caches = _reach_host(spec, weights, batch.indices.device) if spec.hosted else ()
-    addresses = (*map(Tensor.data_ptr, tensors), *map(_address, caches))
-    key = op, kernel, spec, backend_setting(), len(vectors), batch.batch_sizes is None, len(tensors), addresses
-    for checked in tuple(known.get(key, ())):
-        if checked.guard(*vectors, *tensors):
+    vectors, tables = vectors_of(batch), tuple(weights) + tuple(row_maps)
+    addresses = tuple(map(Tensor.data_ptr, tables)), tuple(map(_address, caches))
+    key = op, kernel, spec, backend_setting(), len(vectors), batch.batch_sizes is None, len(weights), addresses
+    for checked in known.get(key, ()):
+        if checked.fits_batch(*vectors) and checked.fits_tables(*tables):
             check_sizes(spec, batch)
             return checked, caches
     checked = Checked(op, kernel, spec, batch, weights, row_maps, caches)
     if len(known) >= _MOST:
         known.clear()
-    known.setdefault(key, collections.deque(maxlen=16)).appendleft(checked)
+    known[key] = (checked, *known.get(key, ())[:15])
     return checked, caches
 
 

@@ -80,7 +80,7 @@ class QuantizedLookup(Lookup):
         check_tensors(batch)
         tables = _compat.submodules(self)["tables"]
         weights, row_maps = tables._weights(), tables._row_maps()
-        if torch.compiler.is_compiling() or not _compat.is_plain_call(*batch[:3], *weights, *row_maps):
+        if torch.compiler.is_compiling() or not _compat.is_plain_call(*batch[:3], *row_maps, tables=weights):
             return torch.ops.tbe_inductor.lookup.default(*batch, self._spec_text, weights, row_maps=row_maps or None)
         return autograd.lookup(Spec.parse(self._spec_text), batch, weights, row_maps=row_maps, direct=True)
 

@@ -52,6 +52,12 @@ def test_a_table_that_is_replaced_is_read_at_its_new_address(rig):
         rig.run(rig.draw())
 
 
+def test_a_table_whose_module_is_replaced_is_read(rig):
+    rig.module.tables["b"] = Rig().module.tables["b"]
+    rig.tables["b"].weight = as_numpy(rig.module.tables["b"].weight)
+    check(rig, rig.draw(shortest=1))
+
+
 def test_a_bad_batch_is_still_refused(rig):
     call = rig.draw(shortest=1)
     with pytest.raises(tbe.errors.OffsetsError, match=r"needs T \* B \+ 1"):
