@@ -55,7 +55,8 @@ def call_microseconds(tables: int) -> float:
     workload = Workload([1000] * tables, [16] * tables, [4] * tables, 64)
     module = contenders.ours(workload, _FLOAT32, _CPU)[0].forward
     call = functools.partial(module, *workload.draw(torch.Generator()))
-    with mock.patch.object(calls, "function_for", lambda *_: lambda *_: None), mock.patch.dict(calls.known, clear=True):
+    idle = mock.patch.object(calls, "function_for", return_value=lambda *_: None)
+    with idle, mock.patch.dict(calls.known, clear=True):
         return 1e3 * measure.milliseconds(measure.race([lambda: call], 20_000, _CPU)[0])
 
 
