@@ -1,5 +1,6 @@
 """Draws the README's chart from the stored results."""
 
+import argparse
 import json
 import math
 import statistics
@@ -55,4 +56,5 @@ def draw(series: dict[str, dict[str, float]]) -> str:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(prog="python -m benchmarks.chart", description=__doc__).parse_args()
     CHART.write_text(draw(speedups()))

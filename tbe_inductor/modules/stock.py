@@ -111,6 +111,7 @@ class _Binding:
         if not self.refusal:
             self.spec = single_spec(module, table_spec(module, self.name), module.weight.dtype)
         _Binding.changes += 1
+        self._cached = -1, {}  # which would keep an older optimizer alive
 
     def release(self) -> None:
         self.owner = None

@@ -1,7 +1,9 @@
 """A lookup module's tables."""
 
+import contextlib
 import dataclasses
 import operator
+import weakref
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, ClassVar
@@ -22,7 +24,6 @@ class EmbeddingTable(PlacedTable):
     # Set by the optimizer that takes the table over. A graph is specialised on the rule's key, never on the owner.
     owner: Any = None
     rule_key = ""
-    changes: ClassVar[int] = 0  # of any table's owner or Parameter, so far
 
     def __init__(self, name: str, table: Table, device: torch.device | str | None) -> None:
         super().__init__(table.placement, device)
@@ -52,11 +53,11 @@ class EmbeddingTable(PlacedTable):
     def _note_weight(self) -> None:
         """Remembers the table's own Parameter. `functional_call` swaps another in behind the module's back."""
         self.own = SimpleNamespace(weight=_compat.own_parameters(self).get("weight"))
-        EmbeddingTable.changes += 1
+        _View.drop_all()
 
     def attach(self, owner: Any, rule_key: str) -> None:
         self.owner, self.rule_key = owner, rule_key
-        EmbeddingTable.changes += 1
+        _View.drop_all()
 
     def rule_for(self, weight: Tensor) -> str:
         """A weight that was swapped in is not the one that the optimizer trains, and gets an ordinary gradient."""
@@ -79,11 +80,22 @@ class _View:
     """What an eager call needs of its tables, kept because a Python loop over them costs more than a small lookup."""
 
     tables: tuple[EmbeddingTable, ...]
-    versions: tuple[int, int]
+    version: tuple[int, int]  # `changes`, and that of the dict of tables
     parameters: list[dict[str, Any]]
     own: list[Tensor]
     rules: str
     shares: dict[str, Mapping[Optimizer, Seats]]
+
+    changes: ClassVar[int] = 0  # of any table's owner or Parameter, so far
+    holders: ClassVar[weakref.WeakSet["TableDict"]] = weakref.WeakSet()
+
+    @classmethod
+    def drop_all(cls) -> None:
+        """Outdates every view, and frees them, as one would keep an old optimizer or Parameter alive."""
+        cls.changes += 1
+        with contextlib.suppress(KeyError):
+            while True:
+                cls.holders.pop()._view = None
 
 
 class TableDict(nn.ModuleDict):
@@ -123,11 +135,12 @@ class TableDict(nn.ModuleDict):
         return view.shares[kinds]
 
     def _current_view(self) -> _View:
-        view, versions = self._view, (EmbeddingTable.changes, _compat.dict_version(_compat.submodules(self)))
-        if view is None or view.versions != versions:
+        view, version = self._view, (_View.changes, _compat.dict_version(_compat.submodules(self)))
+        if view is None or view.version != version:
             tables = tuple(_compat.submodules(self).values())
             parameters, rules = list(map(_compat.own_parameters, tables)), _join([t.rule_key for t in tables])
-            view = self._view = _View(tables, versions, parameters, [t.own.weight for t in tables], rules, {})
+            view = self._view = _View(tables, version, parameters, [t.own.weight for t in tables], rules, {})
+            _View.holders.add(self)
         return view
 
     def __getstate__(self) -> dict[str, Any]:

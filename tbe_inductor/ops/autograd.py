@@ -85,7 +85,7 @@ def _primal_lookup(call: _Call) -> Tensor:
     spec, batch, weights, _, rules, _, row_maps, direct = call
     if direct:
         checked, caches = calls.check("lookup", None, spec, batch, weights, row_maps)
-        launch, known_routes = functools.partial(launch_lookup, checked, caches, batch, weights[0]), checked.notes
+        launch, known_routes = functools.partial(launch_lookup, checked, caches, batch, weights), checked.routes
     else:
         launch, known_routes = functools.partial(_dispatch, call), {}
     if torch.is_grad_enabled():

@@ -49,9 +49,9 @@ class Checked:
         self.variant = self.plan.variant(op, inputs)
         self.fits_batch = _compat.tensor_guard(vectors_of(batch), any_size=True)
         self.fits_tables = _compat.tensor_guard([*weights, *row_maps])
-        is_plain = inputs.backend == "cpp" and not inputs.ragged and not caches and op == "lookup"
-        self.plain_function = function_for(kernel, self.variant) if is_plain else None
-        self.notes: dict[Hashable, Any] = {}  # what callers derive from the tables' dtypes and `requires_grad`
+        is_common = inputs.backend == "cpp" and not inputs.ragged and not caches and op == "lookup"
+        self.cpp_function = function_for(kernel, self.variant) if is_common else None
+        self.routes: dict[str, Any] = {}  # autograd's, by the tables' rules; the guard holds all else that decides them
 
 
 def vectors_of(batch: Batch) -> Any:

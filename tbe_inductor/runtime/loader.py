@@ -47,7 +47,7 @@ def backend_for(device: torch.device) -> str:
 def inputs_of(kernel: Kernel | None, batch: Batch, dense_dtype: torch.dtype) -> Inputs:
     if kernel is not None:
         return Inputs.of(kernel.backend, batch, dense_dtype)
-    is_default = batch.indices.is_cpu and not backend_setting()  # a tenth of the time that `backend_for` takes
+    is_default = batch.indices.is_cpu and not backend_setting()  # `device.type` and `os.environ` are slow
     return Inputs.of("cpp" if is_default else backend_for(batch.indices.device), batch, dense_dtype)
 
 

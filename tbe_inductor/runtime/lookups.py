@@ -32,26 +32,26 @@ def lookup(
             "A compiled graph would drop the tangents of its inputs. Use forward-mode AD on the uncompiled module, "
             "or compile a function that has the torch.func.jvp call inside it."
         )
-    return launch_lookup(*calls.check("lookup", kernel, spec, batch, weights, row_maps), batch, weights[0], output)
+    return launch_lookup(*calls.check("lookup", kernel, spec, batch, weights, row_maps), batch, weights, output)
 
 
 def launch_lookup(
-    checked: calls.Checked, caches: _Caches, batch: Batch, first: Tensor, output: Tensor | None = None
+    checked: calls.Checked, caches: _Caches, batch: Batch, weights: Sequence[Tensor], output: Tensor | None = None
 ) -> Tensor:
-    """The second half of `lookup`. `first` is the first table."""
-    spec, plan = checked.spec, checked.plan
+    """The second half of `lookup`."""
+    spec, plan, first = checked.spec, checked.plan, weights[0]
     if (task := _compat.backward_task()) is not None:
         passes.note_recomputation(spec, task)
-    if checked.plain_function is None:
+    if checked.cpp_function is None:
         if output is None:
             output = torch.empty(output_shape(spec, batch), dtype=spec.output_dtype, device=plan.device)
         prepare_output(output)
         _launch(checked, caches, batch, first, output)
         if checked.variant.inputs.backend == "triton":
-            overlap.after_lookup(spec, first, batch)
+            overlap.after_lookup(spec, weights, batch)
         return output
 
-    # The same for the commonest call, in half the time.
+    # The commonest call, spelt out: the general way above costs more than a small lookup.
     if output is None:
         rows, width = output_shape(spec, batch)
         output = _compat.empty_on_cpu((rows, width), (width, 1), spec.output_dtype)
@@ -59,7 +59,7 @@ def launch_lookup(
     torch.get_num_threads()  # in a new thread, this is what applies torch's thread count to OpenMP
     vectors, record = map(Tensor.contiguous, calls.vectors_of(batch)), faults.record_for(output)
     bags, N = batch.offsets.numel() - 1, batch.indices.numel()
-    checked.plain_function(plan.features, *vectors, output, record, plan.T, bags, N, output.stride(0))
+    checked.cpp_function(plan.features, *vectors, output, record, plan.T, bags, N, output.stride(0))
     if found := faults.take():
         faults.log_of(spec, first, output).report(found)
     return output

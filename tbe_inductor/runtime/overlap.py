@@ -1,14 +1,14 @@
 """Starts an update's sort at the lookup, on a side stream, so that it overlaps the dense layers. For Triton only.
 
 A forward does not know whether it trains, so this is a forecast: that a lookup is followed by an update like the last
-one. The result is used only if it is, and a miss costs time but never changes a result.
+one. The result is used only if it is, so a miss costs only time.
 """
 
 import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -35,9 +35,9 @@ class _Ahead(NamedTuple):
 class Forecast:
     """What a plan for one lookup expects. It holds one batch at most, until its next lookup or update."""
 
-    def __init__(self, plan: Plan, tables: Tensor, first_table: int | None) -> None:
-        """`first_table` is the address of the lookup's, if the plan trains it. It tells equal modules apart."""
-        self.plan, self.tables, self.first_table = weakref.ref(plan), tables, first_table
+    def __init__(self, plan: Plan, tables: Tensor, addresses: Mapping[int, int]) -> None:
+        """`addresses` has those of the lookup's tables that the plan trains. The first tells equal modules apart."""
+        self.plan, self.tables, self.mark = weakref.ref(plan), tables, min(addresses.items())
         self.expected: tuple[Variant, Callable[..., None], int] | None = None  # with the gradient's stride
         self.ahead: _Ahead | None = None
         self.rest = self.last_rest = 0
@@ -96,7 +96,7 @@ _forecasts: dict[object, weakref.WeakSet[Forecast]] = {}
 _lock = threading.RLock()
 
 
-def after_lookup(spec: Spec, first_table: Tensor, batch: Batch) -> None:
+def after_lookup(spec: Spec, weights: Sequence[Tensor], batch: Batch) -> None:
     """Starts the sort of each update that is expected to follow. A recomputed forward is not a new lookup."""
     if not _forecasts or _compat.backward_task() is not None or is_capturing(batch.indices):
         return
@@ -104,7 +104,8 @@ def after_lookup(spec: Spec, first_table: Tensor, batch: Batch) -> None:
         return
     with _lock:
         for forecast in list(_forecasts.get(_key(spec, batch.indices.device), ())):
-            if forecast.first_table in (None, first_table.data_ptr()):
+            position, address = forecast.mark
+            if weights[position].data_ptr() == address:
                 forecast.start(batch)
 
 

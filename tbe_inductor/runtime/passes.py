@@ -27,7 +27,7 @@ class _Pass:
             finish(items)
 
 
-_passes: dict[int, weakref.ref[_Pass]] = {}  # a WeakValueDictionary would add a tenth to a small step
+_passes: dict[int, weakref.ref[_Pass]] = {}  # not a WeakValueDictionary, whose Python would run at every step
 _recomputed: weakref.WeakValueDictionary[Hashable, _Pass] = weakref.WeakValueDictionary()
 _lock = threading.Lock()  # a pass has a thread for each device
 

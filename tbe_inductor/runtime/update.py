@@ -104,11 +104,11 @@ class UpdatePlan(Plan):
         self._written = [table.weight for table in tables if table.rule.new_weight is not None]
         self._groups = on_device([table.group for table in tables], torch.int64, self.device)
         self._hypers: tuple[object, Tensor] = None, self._groups
-        self._first_table = first_trainee.weight.data_ptr() if (first_trainee := trainees[0][0]) else None
+        self._addresses = {i: trainee.weight.data_ptr() for i, trainee in enumerate(trainees[0]) if trainee}
 
     @functools.cached_property
     def _forecast(self) -> overlap.Forecast:
-        return overlap.Forecast(self, self.tables, self._first_table)
+        return overlap.Forecast(self, self.tables, self._addresses)
 
     def prepare(
         self, gradients: Sequence[Gradient], hyperparameters: Sequence[Sequence[float]] = ((),)

@@ -1,4 +1,5 @@
 import gc
+import weakref
 
 import pytest
 import torch
@@ -164,3 +165,17 @@ def test_hooks_and_the_profiler_see_a_step():
     with torch.autograd.profiler.profile() as profile:
         optimizer.step()
     assert "Optimizer.step#SGD.step" in [event.name for event in profile.function_events]
+
+
+def test_a_module_keeps_neither_a_released_optimizer_nor_a_replaced_table_alive():
+    bags = tbe.EmbeddingBags([tbe.Table(5, 12)])
+    optimizer, batch = tbe.optim.SGD(bags, lr=0.1), (torch.tensor([1]), torch.tensor([0, 1]))
+    bags(*batch).sum().backward()
+    optimizer.release()
+    optimizer = weakref.ref(optimizer)
+    gc.collect()
+    assert optimizer() is None
+    bags(*batch)
+    weight = weakref.ref(bags.tables["0"].weight)
+    bags.tables["0"].weight = torch.nn.Parameter(torch.zeros(5, 12))
+    assert weight() is None

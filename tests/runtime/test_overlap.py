@@ -76,10 +76,11 @@ def test_an_update_of_other_ids_than_the_last_lookups_sorts_its_own(triton_devic
 
 
 def test_equal_modules_keep_their_own_forecasts(triton_device, sorts):
-    rigs = [trained_once(triton_device, sorts) for _ in range(2)]
-    for rig in rigs:
+    rigs = [Rig(triton_device, tables=[tbe.Table(9, 4)] * 2).attach("SGD", only=["1"]) for _ in range(2)]
+    for rig in rigs * 2:
+        rig.module.tables["0"].requires_grad_(False)
         rig.train(rig.draw())
-    assert sorts == ["forward", "forward"]
+    assert sorts == ["backward", "backward", "forward", "forward"]
 
 
 def test_a_bad_batch_that_was_sorted_ahead_changes_nothing(triton_device, sorts, monkeypatch):

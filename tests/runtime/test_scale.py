@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import os
+import threading
 
 import pytest
 import torch
@@ -97,6 +98,17 @@ def test_the_bits_depend_on_neither_the_threads_nor_the_run(fast_device, sizes):
 def test_a_batch_that_is_split_over_threads_matches_the_oracle(fast_device):
     rig = Rig(fast_device, tables=[tbe.Table(5000, 12), tbe.Table(2, 3, pooling="mean")]).attach()
     rig.train(rig.draw(B=700, longest=30), make_grad=lambda output: torch.randn_like(output) / 10)
+
+
+def test_a_thread_with_a_small_stack_trains():
+    rig = Rig(tables=[tbe.Table(2000, 12), tbe.Table(5, 3, pooling="mean")]).attach()
+    rig.train(rig.draw())  # compiles
+    call, default = rig.draw(B=2, shortest=4200, longest=4200), threading.stack_size(128 << 10)
+    try:
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            pool.submit(rig.train, call, make_grad=lambda output: torch.randn_like(output) / 10).result()
+    finally:
+        threading.stack_size(default)
 
 
 def test_threads_look_up_at_once_and_get_their_own_errors():
