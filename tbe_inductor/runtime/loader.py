@@ -28,10 +28,13 @@ class Kernel(NamedTuple):
     function: Callable[..., None]
 
 
+_CPU = torch.device("cpu")
 backend_setting = _compat.environment_reader("TBE_BACKEND")
 
 
 def backend_for(device: torch.device) -> str:
+    if device == _CPU and not backend_setting():  # `device.type` and `os.environ` are slow
+        return "cpp"
     if device.type != "cpu":
         if device.type == "cuda":
             return "triton"
@@ -45,10 +48,7 @@ def backend_for(device: torch.device) -> str:
 
 
 def inputs_of(kernel: Kernel | None, batch: Batch, dense_dtype: torch.dtype) -> Inputs:
-    if kernel is not None:
-        return Inputs.of(kernel.backend, batch, dense_dtype)
-    is_default = batch.indices.is_cpu and not backend_setting()  # `device.type` and `os.environ` are slow
-    return Inputs.of("cpp" if is_default else backend_for(batch.indices.device), batch, dense_dtype)
+    return Inputs.of(kernel.backend if kernel else backend_for(batch.indices.device), batch, dense_dtype)
 
 
 def require_cpp_toolchain() -> None:
