@@ -1,0 +1,1 @@
+"""Generates Inductor's CUDA output on a machine with no GPU, and runs it there. Start at `simulator.py`."""
