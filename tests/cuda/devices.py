@@ -6,6 +6,7 @@ which unlike the CPU tells the device's tensors from the host's, and its graph m
 
 import contextlib
 import dataclasses
+import operator
 from unittest import mock
 
 import torch
@@ -59,17 +60,29 @@ def _replace_device(gm, old, new):
             continue
         for node in module.graph.nodes:
             move_fakes(node.meta.get("val"))
-            if node.target is _tensor:
-                node.target = _tensor_with_values
-            elif node.target == "new_tensor":
-                node.op, node.target = "call_function", _new_tensor_with_values
+            _keep_values(node)
             if not node.kwargs.get("pin_memory"):
                 node.args, node.kwargs = torch.fx.node.map_aggregate((node.args, node.kwargs), replace)
         module.recompile()
 
 
+def _keep_values(node):
+    """A tensor that is made of a Python list loses its values on the meta device, so it is made on the CPU."""
+    if node.target is _tensor or (node.target is torch.as_tensor and isinstance(node.args[0], list | tuple)):
+        node.target = _tensor_with_values
+    elif node.target == "new_tensor":
+        node.op, node.target = "call_function", _new_tensor_with_values
+    elif node.target in (operator.getitem, operator.setitem):
+        indexed, index, *value = node.args
+        with node.graph.inserting_before(node):
+            parts = [
+                node.graph.call_function(_tensor, (part,)) if isinstance(part, list) else part
+                for part in (index if isinstance(index, tuple) else [index])
+            ]
+        node.args = indexed, tuple(parts) if isinstance(index, tuple) else parts[0], *value
+
+
 def _tensor_with_values(data, *, device=None, **options):
-    """`torch.tensor` drops the values for the meta device."""
     return _tensor(data, **options).to(META) if device == META else _tensor(data, device=device, **options)
 
 

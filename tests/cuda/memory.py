@@ -1,6 +1,7 @@
 """CPU memory that stands for a GPU's, and the record of which tensors are in it."""
 
 import weakref
+from collections import deque
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -9,6 +10,8 @@ from torch.utils import _pytree as pytree
 GARBAGE = 0x5B  # as an integer of any width it is far from 0 and -1, which kernels use as marks
 READS = {"item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__", "__index__"}
 WAITING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+_freed = deque(maxlen=32)  # kept from the allocator for a while, so that they stay garbage
 
 
 def poisoned(size, stride, dtype):
@@ -21,8 +24,13 @@ def poisoned(size, stride, dtype):
     byte = 0xFF if dtype.is_floating_point else 1 if dtype == torch.bool else GARBAGE
     block.fill(byte)
     lent = block[:]
-    weakref.finalize(lent, block.fill, byte)
+    weakref.finalize(lent, _free, block, byte)
     return buffer.set_(torch.from_numpy(lent).untyped_storage(), 0, size, stride)
+
+
+def _free(block, byte):
+    block.fill(byte)
+    _freed.append(block)
 
 
 def is_cuda(value):

@@ -6,7 +6,8 @@ output code runs on CPU memory: each Triton kernel as its sm_90 PTX, and each AT
 That shows the lowerings, fusion, buffer reuse, partitions and values that a GPU would get. It does not show speed,
 streams, CUDA-graph capture, races between programs, or an access that is out of bounds but in mapped memory. A kernel
 runs with its first autotuning candidate, and approximate instructions are exact. The body of a custom op runs as it
-does on the CPU.
+does on the CPU, unobserved. A fallback whose CPU kernel returns other shapes, as `aten._embedding_bag` does, fails the
+output code's own assertion.
 """
 
 import contextlib

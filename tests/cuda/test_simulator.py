@@ -93,7 +93,7 @@ def test_maths_of_each_width(gpu):
         wide, positive = x.double(), x.double().abs() + 1
         return (
             wide.exp() / positive.sqrt() + positive.log() + positive**wide,
-            x.sin() + x.tanh() + torch.tensor([1.0, 2.0, 3.0], device=x.device).sum(),
+            x.sin() + x.tanh(),
             (x * 1e-5).half(),
             (x * 3).bfloat16(),
             x.to(torch.float8_e4m3fn).float(),
@@ -114,6 +114,14 @@ def test_reductions_scans_transposes_and_fallbacks(gpu):
     inputs = torch.randn(70, 130), torch.randint(50, (20_000,))
     assert_close(gpu.compile(program, dynamic=False)(*inputs), program(*inputs))
     assert "torch.ops.aten.sort.stable" in calls(gpu.codes[0])
+
+
+def test_constants_keep_their_values(gpu):
+    def program(x):
+        return x[:, [0, 2, 5]] * x.new_tensor([1, 2, 3]), x + torch.tensor(list(range(20)), device=x.device)
+
+    x = torch.randn(4, 20)
+    assert_close(gpu.compile(program)(x), program(x))
 
 
 def test_a_device_assertion_raises(gpu):
@@ -243,7 +251,7 @@ def test_a_freed_buffer_is_garbage(gpu, sum_rows):
 @pytest.mark.parametrize("aot", [False, True])
 def test_cpp_is_generated_and_well_formed(gpu, sum_rows, aot):
     inputs = torch.zeros(5, 3, 2, 256), torch.zeros(4, dtype=torch.int64)
-    source = gpu.cpp_source(lambda table, counts: sum_rows(table, counts, True), *inputs, aot=aot)
+    source = gpu.cpp_source(lambda table, counts: sum_rows(table + 1, counts, True), *inputs, aot=aot)
     assert "launchKernel" in source
     assert ("AOTInductorModel" in source) == aot
     check_syntax(source)
@@ -269,6 +277,22 @@ def test_an_unknown_instruction_raises(instruction):
 def test_a_bad_address_raises(address, message):
     with pytest.raises(KernelError, match=message):
         program_of("ld.global.v2.b32 {%r1, %r2}, [%rd1];").launch((1, 1, 1), [address])
+
+
+def test_a_switch_takes_its_case():
+    cases = "".join(f"CASE_{n}: st.global.b32 [%rd1], {10 + n}; ret;" for n in range(3))
+    choose = "ld.global.b32 %r1, [%rd1]; bar.sync 0; TABLE: .branchtargets CASE_0, CASE_1, CASE_2; brx.idx %r1, TABLE;"
+    value = torch.ones(1, dtype=torch.int32)
+    program_of(choose + cases).launch((1, 1, 1), [value.data_ptr()])
+    assert value.item() == 11
+
+
+@pytest.mark.parametrize(("barrier", "lockstep", "total"), [("bar.sync 0;", False, 1), ("", True, 1), ("", False, 32)])
+def test_a_missing_barrier_shows_except_in_lockstep(barrier, lockstep, total):
+    value = torch.zeros(1, dtype=torch.int32)
+    increment = program_of(f"ld.global.b32 %r1, [%rd1]; {barrier} add.s32 %r2, %r1, 1; st.global.b32 [%rd1], %r2;")
+    increment.launch((1, 1, 1), [value.data_ptr()], lockstep=lockstep)
+    assert value.item() == total
 
 
 def test_nothing_stays_patched(gpu):

@@ -85,18 +85,20 @@ def _compile(name, source):
         result = tuner._precompile_config(first)
     kernel, names = result.kernel, tuner.fn.arg_names
     constexprs = [parameter.num for parameter in tuner.fn.params if parameter.is_constexpr]
-    passed, arguments, _ = result._get_arg_lists(names, constexprs)
+    _, arguments, _ = result._get_arg_lists(names, constexprs)
+    signature = result.compile_meta["signature"]
+    parameters = {name: signature[name] for name in names if signature.get(name, "constexpr") != "constexpr"}
     scratch = {key: getattr(kernel.metadata, f"{key}_size", None) for key in ("global_scratch", "profile_scratch")}
     if any(scratch.values()):
         raise NotImplementedError("The simulator gives a kernel no scratch memory.")
-    tuner.save_gpu_kernel(0, SimpleNamespace(bin=kernel, config=first, def_args=arguments, call_args=passed, **scratch))
-    signature = result.compile_meta["signature"]
+    launcher = SimpleNamespace(bin=kernel, config=first, def_args=arguments, call_args=list(parameters), **scratch)
+    tuner.save_gpu_kernel(0, launcher)
     return Binary(
         ptx=kernel.asm["ptx"],
         warps=kernel.metadata.num_warps,
         shared_bytes=kernel.metadata.shared,
         arguments=list(arguments),
-        parameters={name: signature[name] for name in names if signature.get(name, "constexpr") != "constexpr"},
+        parameters=parameters,
         blocks=first.kwargs,
         is_handwritten=tuner.heuristic_type.name in ("TEMPLATE", "USER_AUTOTUNE"),
         inductor_meta=tuner.inductor_meta,

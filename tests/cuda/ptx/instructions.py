@@ -230,7 +230,9 @@ def _atomic(out, types, modifiers, results, address, values, replacement=None):
         if operation == "exch":
             new = value
         elif operation == "cas":
-            out.emit("select", kind, replacement, old, out.emit("compare", kind, old, value, mode=2), into=new)
+            out.emit(
+                "select", kind, replacement, old, out.emit("compare", kind, old, value, mode=ORDERED["eq"]), into=new
+            )
         else:
             _each_half(out, operation, types[0], [old, value], new)
         out.emit("store", kind, base, new, into="_", **access)
@@ -295,6 +297,15 @@ def _matrices(out, types, modifiers, first, second):
 
 @_lowers("bra", "uni")
 def _branch(out, types, modifiers, target):
+    out.emit("jump", U64, target)
+
+
+@_lowers("brx", "idx uni")
+def _switch(out, types, modifiers, index, table):
+    first, *others = out.instruction.scope[table].targets
+    target = first
+    for case, label in enumerate(others, 1):
+        target = out.emit("select", U64, label, target, out.emit("compare", U32, index, str(case), mode=ORDERED["eq"]))
     out.emit("jump", U64, target)
 
 

@@ -19,7 +19,7 @@ class Register:
 
 @dataclass(eq=False)
 class Label:
-    pass
+    targets: list[str] = field(default_factory=list)  # if it names the table of a switch
 
 
 @dataclass
@@ -81,6 +81,8 @@ def parse(ptx):
             if statement.startswith(".reg"):
                 names = re.sub(r"\.\w+|<\d+>", "", statement).replace(",", " ").split()
                 scope.update({name: Register() for name in names})
+            elif statement.startswith(".branchtargets"):
+                functions[-1].body[-1].targets = _OPERAND.findall(statement)[1:]
             elif statement.startswith("."):
                 _declare(statement, scope)
             else:
