@@ -14,7 +14,6 @@ from .errors import SetupError
 
 _HUGE_PAGE = 2 << 20
 _FEW_PAGES = 64 << 10
-_ALWAYS_FRESH = 32 << 20  # glibc maps an allocation of this size anew each time
 _MADV_COLLAPSE = 25
 _PORTABLE_MAPPED = 3  # cudaHostRegisterPortable | cudaHostRegisterMapped
 
@@ -89,12 +88,6 @@ def wait_for_gpu(tensor: Tensor) -> None:
 def _unpin(address: int, device: torch.device) -> None:
     torch.cuda.synchronize(device)
     torch.cuda.cudart().cudaHostUnregister(address)
-
-
-def prepare_output(tensor: Tensor) -> None:
-    """Asks for huge pages under a large output, as faulting small ones in takes longer than the lookup."""
-    if tensor.nbytes >= _ALWAYS_FRESH and tensor.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
-        _advise(tensor, mmap.MADV_HUGEPAGE)
 
 
 def gather_pages(table: Tensor) -> None:

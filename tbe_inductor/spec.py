@@ -126,10 +126,6 @@ class TableSpec(NamedTuple):
         return 4 * self.format.startswith("int") + (self.dim * FORMATS[self.format] + 7) // 8
 
 
-# What is done to each element of the output: the `rules.Node`s, less their scope, that follow the element itself.
-Epilogue = tuple[tuple[str, tuple[int, ...], str], ...]
-
-
 class FeatureSpec(NamedTuple):
     name: str
     table: int
@@ -145,7 +141,6 @@ class Spec:
     output_dtype: torch.dtype
     bounds_check: str
     sparse: bool
-    epilogue: Epilogue = ()  # only ever set by a lowering, so it is never stored
 
     def __post_init__(self) -> None:
         _integer("The number of features", len(self.features), 1, MAX_FEATURES)
@@ -185,8 +180,6 @@ class Spec:
     @functools.cached_property
     def text(self) -> str:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        if not self.epilogue:
-            del fields["epilogue"]
         return json.dumps({"version": _FORMAT_VERSION, **fields}, default=dtype_name, separators=(",", ":"))
 
     @staticmethod
@@ -198,7 +191,6 @@ class Spec:
         fields["tables"] = tuple(TableSpec(*table) for table in fields["tables"])
         fields["features"] = tuple(FeatureSpec(*feature) for feature in fields["features"])
         fields["output_dtype"] = getattr(torch, fields["output_dtype"])
-        fields["epilogue"] = tuple((op, tuple(args), value) for op, args, value in fields.get("epilogue", ()))
         return Spec(**fields)
 
     def label(self, feature: int) -> str:

@@ -20,13 +20,11 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def _fresh_start():
-    from tbe_inductor.runtime import calls, overlap  # not above, as Inductor imports Triton
+    from tbe_inductor.runtime import lookups  # not above, as Inductor imports Triton
 
     torch.manual_seed(0)
     torch.compiler.reset()
-    # Either may hold a kernel that a test has replaced, under an address that is used again.
-    calls.known.clear()
-    overlap._forecasts.clear()
+    lookups.plan_cache.clear()  # it may hold a kernel that a test has replaced, under an address that is used again
 
 
 def select_backend(name, monkeypatch):

@@ -15,7 +15,7 @@ from .rig import Rig
 
 PACKAGE = Path(tbe.__file__).parent
 LAYERS = """
-    _compat errors spec memory rules meta templates runtime ops lowerings patterns modules optim serving review
+    _compat errors spec memory rules meta templates launch runtime ops lowerings patterns modules optim serving review
     testing __init__ interop demo __main__
 """.split()
 

@@ -25,7 +25,6 @@ check_torch_version(torch.__version__)
 
 # ruff: noqa: E402
 from torch._decomp import get_decompositions
-from torch._dynamo import compiled_autograd
 from torch._inductor import config, cpp_builder, ir, lowering
 from torch._inductor.codecache import CppPythonBindingsCodeCache, PyCodeCache
 from torch._inductor.codegen.wrapper import pexpr
@@ -64,21 +63,6 @@ load_python = PyCodeCache.load
 def environment_reader(name: str) -> Callable[[], object]:
     """Tells whether a variable has changed. `os.environ.get` raises twice inside for one that is not set."""
     return functools.partial(os.environ._data.get, os.environ.encodekey(name))  # type: ignore[attr-defined]
-
-
-def backward_task() -> int | None:
-    """Identifies the backward pass that this thread is working for, if any."""
-    task = torch._C._current_graph_task_id()
-    return None if task == -1 else task
-
-
-def at_end_of_backward(callback: Callable[[], None]) -> None:
-    """Runs `callback` when the current backward pass has succeeded. A pass that fails drops it."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-def in_compiled_autograd() -> bool:
-    return compiled_autograd.in_compiled_autograd_region
 
 
 def is_exporting() -> bool:

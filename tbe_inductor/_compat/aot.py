@@ -1,27 +1,16 @@
 """The private torch APIs behind AOT packages."""
 
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 import sympy
 import torch
 from torch._inductor import config
-from torch._inductor.codegen.cpp_utils import cexpr
-from torch._inductor.codegen.wrapper import AllocateLine
 from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import FloorDiv
 
 _CATCH = "} catch (const std::exception& e) {"
 _RETHROW = "} catch (const std::invalid_argument& e) { throw std::runtime_error(e.what()); \\"
-
-
-def cpp_size(size: Any) -> str:
-    return cexpr(V.graph.sizevars.simplify(size))
-
-
-def cpp_sizes(sizes: Sequence[Any]) -> str:
-    return "{" + ", ".join(map(cpp_size, sizes)) + "}"
 
 
 def size_divisors() -> set[Any]:
@@ -60,11 +49,6 @@ def write_first(wrapper: Any, line: str) -> None:
     """Puts `line` before all that the package does with its inputs."""
     if line not in wrapper.lines:
         wrapper.lines.insert(0, line)
-
-
-def write_before_allocation(wrapper: Any, buffer: str, line: str) -> None:
-    allocations = [isinstance(old, AllocateLine) and old.node.get_name() == buffer for old in wrapper.lines]
-    wrapper.lines.insert(allocations.index(True), line)
 
 
 def let_messages_out(wrapper: Any) -> None:

@@ -1,8 +1,6 @@
 """The private parts of `torch.distributed` that we read. None of them is imported before the user's program has."""
 
 import contextlib
-import functools
-import gc
 import sys
 import weakref
 from collections.abc import Iterator
@@ -12,33 +10,22 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+ddp_modules: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+
 
 def is_running() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
-@functools.cache
-def ddp_modules() -> weakref.WeakSet[DistributedDataParallel]:
-    """The DistributedDataParallel modules that `search_heap` has found, or that a hook has seen adopt their module."""
-    found: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
-
-    def note(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-        if isinstance(parent, DistributedDataParallel):
-            found.add(parent)
-
-    nn.modules.module.register_module_module_registration_hook(note)
-    return found
+def note_active_ddp() -> None:
+    """Adds the module whose forward is running to `ddp_modules`. It leaves no other mark on what it wraps."""
+    if (ddp := DistributedDataParallel._active_ddp_module) is not None:
+        _note_ddp(id(ddp))  # Dynamo guards on the id
 
 
-def search_heap(kind: type) -> list[Any]:
-    """Notes every live DistributedDataParallel, which leaves no mark on what it wraps. Returns each `kind` it met."""
-    frozen = gc.get_freeze_count()
-    gc.unfreeze()  # or the search would miss them
-    found = [item for item in gc.get_objects() if issubclass(type(item), (DistributedDataParallel, kind))]
-    if frozen:
-        gc.freeze()
-    ddp_modules().update(item for item in found if isinstance(item, DistributedDataParallel))
-    return [item for item in found if isinstance(item, kind)]
+@torch.compiler.assume_constant_result
+def _note_ddp(_: int) -> None:
+    ddp_modules.add(DistributedDataParallel._active_ddp_module)  # type: ignore[arg-type]
 
 
 def replicated_by(ddp: DistributedDataParallel) -> list[Tensor]:

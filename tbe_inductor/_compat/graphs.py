@@ -94,3 +94,16 @@ def with_own_graph(program: ExportedProgram) -> ExportedProgram:
     program = copy.copy(program)
     program._graph_module = copy.deepcopy(program.graph_module)
     return program
+
+
+def written_between(first: fx.Node, last: fx.Node) -> list[fx.Node]:
+    """What the ops between two nodes of an ATen graph declare as mutated."""
+    written: list[fx.Node] = []
+    node = first
+    while (node := node.next) is not last:
+        for schema in (schema for schema in schemas(node.target) if schema.is_mutable):
+            given = named_arguments(node.target, node.args, node.kwargs)
+            fx.node.map_arg(
+                [given[argument.name] for argument in schema.arguments if argument.is_write], written.append
+            )
+    return written

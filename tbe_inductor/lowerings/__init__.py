@@ -1,5 +1,5 @@
-"""The Inductor lowerings. Each puts its op's kernel text into the output code, with the call that launches it."""
+"""The Inductor lowerings. Each makes its op's kernels Inductor's own: Triton templates, or C++ that it calls."""
 
-from . import ops
+from . import ops, training
 
-__all__ = ["ops"]
+__all__ = ["ops", "training"]

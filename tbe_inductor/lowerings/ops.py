@@ -1,121 +1,152 @@
-"""One lowering for each op that reads or writes a table."""
+"""The lowerings of the ops that read tables."""
 
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import sympy
 import torch
+from torch import fx
 
-from .. import runtime
-from .._compat import V, graphs, ir, lowering, pytree
+from .. import launch
+from .._compat import V, codegen, graphs, ir, lowering
+from ..errors import ShapeError
 from ..meta import Batch
-from ..ops import library, sparse, stock, variants
-from ..runtime.loader import backend_for
-from ..spec import Spec
-from ..templates import Inputs, Variant
-from .epilogue import absorb
-from .node import OWN_OUTPUT, DeferredKernel, GeneratedKernel
+from ..ops import library, sparse, stock
+from ..templates import Inputs
+from . import checks, epilogue, package
+from .launcher import GraphLauncher, Notes
+
+aten = torch.ops.aten
 
 
-def _lowers(op: Any) -> Callable[[Callable[..., Any]], None]:
-    """Registers a lowering that takes `(spec, batch, inputs, *rest)`."""
+def lowers(op: Any) -> Callable[[Callable[..., Any]], None]:
+    """Registers a lowering that takes all of the op's arguments, in order."""
 
     def register(function: Callable[..., Any]) -> None:
         @lowering.register_lowering(op, type_promotion_kind=None)
         def lower(*args: Any, **kwargs: Any) -> Any:
-            spec, batch, *rest = library.parse(list(graphs.named_arguments(op, args, kwargs).values()))
-            inputs = Inputs.of(backend_for(batch.indices.get_device()), batch, spec.output_dtype)
-            return function(spec, batch, inputs, *rest)
+            return function(*graphs.named_arguments(op, args, kwargs).values())
 
     return register
 
 
-def _size(example: torch.Tensor) -> list[Any]:
-    return [size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size) for size in example.shape]
+class _Reading:
+    """The start of an op that reads tables: its checks, and then its plan."""
+
+    def __init__(self, args: Sequence[Any], row_maps: Sequence[Any] | None) -> None:
+        self.spec, self.batch, weights = library.parse(args[:6])
+        self.node, self.launcher = V.graph.current_node, GraphLauncher(self.batch.indices.get_device())
+        self.sources = graphs.named_arguments(self.node.target, self.node.args, self.node.kwargs)
+        self.example = Batch(*fx.node.map_arg(list(self.sources.values())[:4], lambda node: node.meta["val"]))
+        if V.graph.cpp_wrapper:
+            row_maps = package.admit(self.launcher, self.spec, self.sources["row_maps"] or (), row_maps or ())
+        self.weights, self.row_maps = (list(map(self.launcher.contiguous, own or ())) for own in (weights, row_maps))
+        self._guard_tables()
+
+    def plan(self, op: str, **inputs: Any) -> tuple[launch.LookupPlan, Any]:
+        """The plan, and the record for its errors."""
+        launcher, spec, weights = self.launcher, self.spec, self.weights
+        errors = checks.check_sizes(launcher, spec, self.batch, self.example, [*weights, *self.row_maps])
+        given = Inputs.of(launcher.backend, self.batch, spec.output_dtype)._replace(**inputs)
+        variant = launch.reading_variant(op, spec, [weight.dtype for weight in weights], given)
+        return launch.LookupPlan(launcher, variant, spec, weights, self.row_maps, self._open_caches()), errors
+
+    def _guard_tables(self) -> None:
+        """A size that is symbolic has passed the op's checks unseen."""
+        pruned = [table for table in self.spec.tables if table.pruning]
+        expected = [
+            (t.name, None if t.pruning else t.rows, t.row_bytes if t.format else t.dim) for t in self.spec.tables
+        ]
+        expected += [(t.name, None, 2) if t.pruning == "hash" else (t.name, t.rows) for t in pruned]
+        for (name, *shape), buffer in zip(expected, [*self.weights, *self.row_maps], strict=True):
+            if any(size and self.launcher.constant(own) != size for size, own in zip(shape, buffer.shape, strict=True)):
+                raise ShapeError(
+                    f"Table {name!r} or its row map has shape {buffer.shape}, but must have shape {shape}."
+                )
+        for table, source in zip(self.spec.tables, self.sources["weights"], strict=True):
+            if table.format and isinstance(offset := source.meta["val"].storage_offset(), int) and offset % 4:
+                raise ShapeError(f"Table {table.name!r} must start at a multiple of 4 bytes. Call .clone() on it.")
+
+    def _open_caches(self) -> dict[int, Any]:
+        """A cache, and the pinning of host memory, belong to the host: one call of it comes before the kernels."""
+        launcher, spec = self.launcher, self.spec
+        cached = [i for i in spec.hosted if spec.tables[i].placement == "cached"]
+        Notes.of_graph().hosted += [self.weights[i] for i in spec.hosted]
+        if not cached and (launcher.device.type == "cpu" or not spec.hosted):
+            return {}
+        V.graph.disable_cudagraphs_reason = "a lookup reads tables in host memory"
+        records = launcher.call(library.open_caches, spec.text, self.weights, launcher.device)
+        launcher.after += records
+        V.graph.never_reuse_buffers.update(record.get_name() for record in records)
+        by_table = {self.weights[i].get_name(): record for i, record in zip(cached, records, strict=False)}
+        return {i: by_table[self.weights[i].get_name()] for i in cached}
 
 
-def _outputs() -> Any:
-    """Empty buffers for what the op being lowered returns, as its fake kernel described them."""
+@lowers(library.lookup)
+def _(*args: Any) -> Any:
+    reading = _Reading(args, library.LookupOptions(*args[6:]).row_maps)
+    launcher, spec, node = reading.launcher, reading.spec, reading.node
+    fusion = epilogue.find(node, spec)
+    cat = _cat_of(fusion.nodes[-1] if fusion else node) if spec.pooled and spec.output_dtype != torch.uint8 else None
+    if launcher.backend == "triton" and not cat:
+        fusion = None
+    if cat:
+        launcher.into_cat = True
+        codegen.replace_lowering(cat, lambda pieces, dim=0: ir.TensorBox(ir.ConcatKernel.create(pieces, dim % 2)))
+    inputs = {"epilogue": fusion.epilogue, "output_dtype": fusion.nodes[-1].meta["val"].dtype} if fusion else {}
 
-    def empty(example: torch.Tensor) -> Any:
-        return lowering.empty_strided(_size(example), None, dtype=example.dtype, device=example.device)
+    def look_up(operands: dict[str, Any]) -> Any:
+        with codegen.origin(node):
+            plan, errors = reading.plan("lookup", **inputs)
+            output = plan.look_up(reading.batch, list(map(codegen.size_of, node.meta["val"].shape)), errors, **operands)
+            checks.report(launcher, spec, errors, plan.features, reading.weights[0])
+        return output
 
-    examples = V.graph.current_node.meta["val"]
-    return empty(examples) if isinstance(examples, torch.Tensor) else [empty(example) for example in examples]
-
-
-def _reading(op: str, spec: Spec, weights: list[Any], inputs: Inputs) -> Variant:
-    return variants.reading(op, spec, (weight.get_dtype() for weight in weights), inputs)
-
-
-@_lowers(library.lookup)
-def _(spec: Spec, batch: Batch, inputs: Inputs, weights: list[Any], *options: Any) -> Any:
-    *_, row_maps = options
-    example = V.graph.current_node.meta["val"]
-    spec, result = absorb(V.graph.current_node, spec)
-    variant = _reading("lookup", spec, weights, inputs._replace(dense_dtype=spec.output_dtype))
-    # Inductor places a buffer that has no layout yet inside the `cat` that it is for. Kernels take any row stride.
-    is_piece = [user.target for user in result.users] == [torch.ops.aten.cat.default]
-    is_free = is_piece and spec.pooled and not inputs.ragged and not V.graph.cpp_wrapper
-    layout = ir.FlexibleLayout(example.device, spec.output_dtype, _size(example))
-    arguments = (spec, batch, weights, OWN_OUTPUT, list(row_maps or ()))
-    return ir.TensorBox.create(
-        GeneratedKernel(variant, runtime.lookup, arguments, [], layout if is_free else layout.as_fixed())
-    )
+    return epilogue.defer(fusion, launcher, look_up) if fusion else look_up({})
 
 
-class _Prefetch(GeneratedKernel):
-    def has_side_effects(self) -> bool:
-        return True
+def _cat_of(result: fx.Node) -> fx.Node | None:
+    """The `cat` that alone uses `result`, if the lookup can write into it. Kernels take any row stride."""
+    cat, example = next(iter(result.users), None), result.meta["val"]
+    if len(result.users) != 1 or cat is None or not (cat.target is aten.cat.default or "tbe_cat" in cat.meta):
+        return None
+    pieces: Any = cat.args[0]
+    if not all((piece.meta["val"].dim(), piece.meta["val"].dtype) == (2, example.dtype) for piece in pieces):
+        return None
+    cat.meta["tbe_cat"] = True
+    return cat
 
 
-@_lowers(library.prefetch)
-def _(spec: Spec, batch: Batch, inputs: Inputs, weights: list[Any], row_maps: Sequence[Any] | None) -> None:
-    arguments = (spec, batch, weights, list(row_maps or ()))
-    _Prefetch(_reading("prefetch", spec, weights, inputs), runtime.prefetch, arguments, [])
+@lowers(library.prefetch)
+def _(*args: Any) -> None:
+    reading = _Reading(args, args[6])
+    if any(table.placement == "cached" for table in reading.spec.tables):
+        plan, errors = reading.plan("prefetch")
+        plan.prefetch(reading.batch, errors)
+        checks.report(reading.launcher, reading.spec, errors, plan.features, reading.weights[0])
 
 
-@_lowers(library.weight_grad)
-def _(spec: Spec, batch: Batch, inputs: Inputs, weights: list[Any], grad: Any, row_maps: Sequence[Any] | None) -> Any:
-    output, variant = _outputs(), _reading("weight_grad", spec, weights, inputs)
-    arguments = (spec, batch, weights, grad, output, list(row_maps or ()))
-    GeneratedKernel(variant, runtime.weight_grad, arguments, [output])
+@lowers(library.weight_grad)
+def _(*args: Any) -> Any:
+    reading = _Reading(args, args[7])
+    plan, errors = reading.plan("weight_grad")
+    output = plan.weight_grad(reading.batch, args[6], errors)
+    checks.report_backward(reading.launcher, [reading.spec], errors)
     return output
 
 
-@_lowers(library.update)
-def _(spec: Spec, batch: Batch, inputs: Inputs, grad: Any, kinds: str, handle: Any, members: Any) -> None:
-    arguments = (spec, batch, grad, kinds, handle, members)
-    DeferredKernel(variants.updating([(spec, kinds)], inputs), runtime.submit, arguments, [handle])
-
-
-@_lowers(library.table_grads)
-def _(spec: Spec, batch: Batch, inputs: Inputs, grad: Any, kinds: str) -> list[Any]:
-    outputs, variant = _outputs(), variants.updating([(spec, kinds)], inputs)
-    GeneratedKernel(variant, runtime.table_grads, (spec, batch, grad, kinds, outputs), outputs)
+@lowers(library.table_grads)
+def _(*args: Any) -> list[Any]:
+    spec, batch, grad, dtypes = library.parse(args)
+    launcher = GraphLauncher(grad.get_device())
+    outputs, _, errors = library.launch_table_grads(launcher, spec, batch, grad, dtypes)
+    checks.report_backward(launcher, [spec], errors)
     return outputs
 
 
-class _DirectCall(ir.FallbackKernel):
-    """Calls the op's function itself, as the dispatcher takes a microsecond for each item of its lists."""
-
-    def get_kernel_name(self) -> str:
-        return "tbe_stock.pack_features" if self.op_overload is stock.pack else "torch.stack"
-
-    def codegen(self, wrapper: Any) -> None:
-        wrapper.add_import_once("from tbe_inductor.ops import stock as tbe_stock")
-        super().codegen(wrapper)
-
-
-@lowering.register_lowering(stock.pack, type_promotion_kind=None)
-def _(*args: Any) -> Any:
-    return pytree.tree_map(ir.TensorBox.create, _DirectCall.create(stock.pack, *args))
-
-
-@lowering.register_lowering(stock.join_handles, type_promotion_kind=None)
-def _(handles: list[Any]) -> Any:
-    return ir.TensorBox.create(_DirectCall.create(stock.join_handles, handles))
+@lowers(stock.pack)
+def _(ids: list[Any], *rest: Any) -> list[Any]:
+    return launch.pack(GraphLauncher(ids[0].get_device()), ids, *rest)
 
 
 @lowering.register_lowering(sparse.table_grads, type_promotion_kind=None)
@@ -123,11 +154,11 @@ def _(*args: Any, **kwargs: Any) -> Any:
     """Touches no table, so it stays a call. But Inductor (2.14) expects a dense sum of two sparse gradients."""
     sources = list(V.graph.current_node.users)
     for node in sources:
-        if node.target is torch.ops.aten.add.Tensor and node.meta["val"].is_sparse:
+        if node.target is aten.add.Tensor and node.meta["val"].is_sparse:
             node.target = _ADD_SPARSE
         if node.target in (operator.getitem, _ADD_SPARSE):
             sources += node.users
-    return lowering.fallback_handler(sparse.table_grads, add_to_fallback_set=False)(*args, **kwargs)
+    return codegen.fallback(sparse.table_grads)(*args, **kwargs)
 
 
 _ADD_SPARSE = torch.ops.tbe_inductor.add_sparse.default

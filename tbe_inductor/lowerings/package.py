@@ -1,96 +1,135 @@
-"""A lookup inside an AOT package, which has to run where this library is not installed."""
+"""Checks and errors under Inductor's C++ wrapper. In an AOT package they run where this library is not installed."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import sympy
 import torch
 
-from .._compat import V, aot, graphs, ir, pytree
+from .._compat import V, aot, codegen, ir, pytree
 from ..errors import SetupError
+from ..meta import Batch, info_B_num_bits, output_shape
 from ..ops import library
-from ..runtime.plan import Location, feature_records
 from ..spec import Spec, dtype_name
-from ..templates import Kind, Variant
-from ..templates.entry import Entry, Stored, Unit, literal, render_entry
+from ..templates import render_host
+from .launcher import GraphLauncher
 
 
-def admit(variant: Variant, arguments: Sequence[Any]) -> Sequence[Any]:
-    """Refuses a launch that a package cannot hold. Returns its arguments, with no row map turned into code."""
-    if not V.graph.aot_mode:
-        raise SetupError("torch.compile runs the lookup under Inductor's Python wrapper only. Turn off cpp_wrapper.")
-    if variant.inputs.backend != "cpp":
-        raise SetupError(
-            "An AOT package can hold the C++ kernels only, not the Triton ones. Export the model on the CPU and "
-            "without TBE_BACKEND=triton, or serve it on the GPU with torch.compile."
-        )
-    if cached := [table.name for table in arguments[0].tables if table.placement == "cached"]:
-        raise SetupError(
-            f"An AOT package cannot hold the cached tables {cached}, as a cache lives in this library's runtime. "
-            'Load their state dict into tables with placement="device", and export those.'
-        )
-    if variant.op != "lookup":
-        raise SetupError(f"An AOT package can hold lookups, but not their {variant.op}. Export the forward alone.")
+def admit(launcher: GraphLauncher, spec: Spec, sources: Sequence[Any], row_maps: Sequence[Any]) -> Sequence[Any]:
+    """Refuses a lookup that this wrapper cannot hold. Returns its row maps, with none turned into code."""
+    if launcher.backend == "triton" and launcher.device.type == "cpu":
+        raise SetupError("Triton's interpreter cannot run under a C++ wrapper or in a package. Unset TBE_BACKEND.")
     if not aot.has_tensor_handles():
         raise SetupError("A lookup cannot check buffers on the stack. Turn off aot_inductor.allow_stack_allocation.")
-    spec, batch, weights, output, row_maps = arguments
-    node = V.graph.current_node
-    sources = graphs.named_arguments(library.lookup, node.args, node.kwargs)["row_maps"] or ()
-    return spec, batch, weights, output, list(map(aot.replaceable, sources, row_maps))
+    if launcher.device.type != "cpu":
+        V.graph.disable_cudagraphs_reason = "under cpp_wrapper the host waits for a lookup's bounds errors"
+    if not V.graph.aot_mode:
+        return row_maps
+    placements = ("cached",) if launcher.device.type == "cpu" else ("cached", "host")
+    for placement in placements:
+        if names := [table.name for table in spec.tables if table.placement == placement]:
+            raise SetupError(
+                f"An AOT package cannot hold the {placement} tables {names}, as this library's runtime is what reaches "
+                'them. Load their state dict into tables with placement="device", and export those.'
+            )
+    return list(map(aot.replaceable, sources, row_maps))
 
 
-def write_lookup(wrapper: Any, variant: Variant, arguments: Sequence[Any]) -> None:
-    """Defines the kernel and its entry, and calls that. The tensors are Inductor's buffers."""
-    spec, batch, weights, output, row_maps = arguments
-    entry = _entry(variant, spec, weights)
-    units = render_entry(entry)
-    for unit in units:
-        _define(wrapper, unit)
+def write_checks(
+    wrapper: Any, spec: Spec, vectors: Sequence[Any], batch_sizes: Any, example: Batch, stored: Sequence[Any]
+) -> None:
+    """`vectors` are the batch's tensors, and `stored` the tables and then their row maps."""
+    features, T = _features(wrapper, spec), len(spec.features)
+    if V.graph.aot_mode:
+        _check_package(wrapper, spec, vectors, stored)
+    N, entries, *weights = (f"tbe::length({vector.codegen_reference()})" for vector in vectors)
+    calls = [f"tbe::check_ids({N}, {[*weights, N][0]})"]
+    B = f"tbe::check_offsets({T}, {entries}, {info_B_num_bits(T)})"
+    if batch_sizes is not None:
+        calls.append(f"tbe::check_batch_sizes({features}, {_sizes(batch_sizes)}, {entries}, {info_B_num_bits(T)})")
+    else:
+        rows, width = map(codegen.size_of, output_shape(spec, example))
+        calls += [B, f"tbe::check_output({{{B if spec.pooled else N}, {width}}}, {_sizes([rows, width])})"]
+    if V.graph.aot_mode and vectors[0].get_device().type != "cpu":  # Triton has the sizes that export saw in its text
+        shapes = [(vector, _sizes(vector.get_size())) for vector in vectors]
+        calls += [f"{_tensor(name, v)}.expect({shape}, {{1}})" for name, (v, shape) in zip(Batch._fields, shapes)]
+    wrapper.writeline(f"TBE_CHECK({'; '.join(calls)});")
+
+
+def write_report(wrapper: Any, spec: Spec, errors: Any, first_table: Any) -> None:
+    def define(name: str) -> None:
+        _define(wrapper, name, f"static std::atomic<bool> {name};")
+
+    warned = "nullptr"
+    if spec.bounds_check == "warn":  # equal lookups of two modules each warn once
+        warned = "&" + codegen.define_once(wrapper, "tbe_warned", spec.text + first_table.get_name(), define)
+    found = f"tbe::read_errors({errors.get_name()})"
+    wrapper.writeline(f"TBE_CHECK(tbe::report({found}, {_features(wrapper, spec)}, {warned}));")
+
+
+def write_backward_report(wrapper: Any, specs: Sequence[Spec], errors: Any) -> None:
+    found, features = f"tbe::read_errors({errors.get_name()})", _features(wrapper, specs[0])
+    quiet = "nullptr" if specs[0].bounds_check == "error" else "&tbe::quiet"
+    call = f"report_merged({found})" if specs[1:] else f"report({found}, {features}, {quiet})"
+    wrapper.writeline(f"TBE_CHECK(tbe::{call});")
+
+
+def literal(text: str) -> str:
+    """`text` as a C++ string, which may itself stand in a Python one. A table's name can hold anything."""
+    plain = set(range(32, 127)) - set(b'"\\?')
+    escaped = "".join(chr(byte) if byte in plain else f"\\{byte:03o}" for byte in text.encode())
+    return '"' + escaped.replace("''", "'\\047") + '"'
+
+
+def _features(wrapper: Any, spec: Spec) -> str:
+    """Names what messages say of the features. It comes first, so it also defines what all lookups share."""
+    header = codegen.root_of(wrapper).header
+    codegen.define_once(wrapper, "tbe_host", "", lambda _: header.splice(render_host(not V.graph.aot_mode)))
+    rows = (spec.tables[feature.table].rows for feature in spec.features)
+    items = ", ".join(f"{{{literal(spec.label(t))}, {count}}}" for t, count in enumerate(rows))
+    return codegen.define_once(
+        wrapper, "tbe_features", items, lambda name: _define(wrapper, name, f"const tbe::About {name}[] = {{{items}}};")
+    )
+
+
+def _define(wrapper: Any, name: str, source: str) -> None:
+    """The graph of folded constants has another wrapper, but the same source file."""
+    codegen.root_of(wrapper).header.splice(f"#ifndef {name.upper()}\n#define {name.upper()}\n{source}\n#endif")
+
+
+def _sizes(sizes: Iterable[Any]) -> str:
+    return "{" + ", ".join(map(codegen.expression, sizes)) + "}"
+
+
+def _tensor(name: str, buffer: Any) -> str:
+    dtype, on_cpu = f"aoti_torch_dtype_{dtype_name(buffer.get_dtype())}()", buffer.get_device().type == "cpu"
+    return f"tbe::Tensor({literal(name)}, {buffer.codegen_reference()}, {dtype}, {str(on_cpu).lower()})"
+
+
+def _check_package(wrapper: Any, spec: Spec, vectors: Sequence[Any], stored: Sequence[Any]) -> None:
+    """Nothing guards a package's inputs and constants, as Dynamo does a graph's."""
     aot.let_messages_out(wrapper)
-    if aot.is_main_graph():
-        _check_equalities(wrapper)
-        _check_divisors(wrapper)
-        _check_inputs(wrapper)
-        # With no constants loaded, a dense layer that comes before the lookup would crash.
-        if isinstance(weights[0], ir.ConstantBuffer):
-            aot.write_first(wrapper, f"tbe_check_loaded({literal(entry.stored[0].name)}, {weights[0].get_name()});")
-
-    name, batch_sizes = units[-1].name, list(map(sympy.sympify, batch.batch_sizes or ()))
-    if spec.pooled:
-        sizes = aot.cpp_sizes(batch_sizes or batch.offsets.get_size())
-        aot.write_before_allocation(wrapper, output.get_name(), f"{name}_check({sizes});")
-    tensors = [tensor.codegen_reference() for tensor in (*weights, *row_maps, *batch[:3], output) if tensor is not None]
-    wrapper.writeline(f"{name}({{{', '.join(tensors)}}}, {aot.cpp_sizes(batch_sizes)});")
-
-
-def _entry(variant: Variant, spec: Spec, weights: Sequence[Any]) -> Entry:
-    """A pruned table and its hash map take any length, so that one with other rows kept can be swapped in."""
-    tables: list[Stored] = []
-    maps: list[Stored] = []
-    kinds, locations = [], []
-    for table, weight in zip(spec.tables, weights, strict=True):
-        dtype, hashed = weight.get_dtype(), table.pruning == "hash"
-        kinds.append(variant.kinds.index(Kind.reading(table, dtype)))
-        location = Location(weights=2 * len(tables) + 1, stored_rows=2 * len(tables) + 2)
-        width, alignment = (table.row_bytes, 4) if table.format else (table.dim, dtype.itemsize)
-        tables.append(Stored(f"Table {table.name!r}", dtype, 0 if table.pruning else table.rows, width, alignment))
-        if table.pruning:
-            address = 2 * (len(weights) + len(maps)) + 1
-            location = location._replace(row_map=address, map_slots=address + 1 if hashed else 0)
-            shape = (0, 2) if hashed else (table.rows, 0)
-            maps.append(Stored(f"The row map of table {table.name!r}", torch.int32, *shape, 4))
-        locations.append(location)
-    records = feature_records([spec], [range(len(weights))], kinds, locations)
-    return Entry(variant, spec, tables + maps, records, Location._fields, weights[0].get_name())
-
-
-def _define(wrapper: Any, unit: Unit) -> None:
-    if unit.name not in wrapper.src_to_kernel:
-        wrapper.src_to_kernel[unit.name] = unit.name
-        guard = unit.name.upper()  # the graph of folded constants has another wrapper, but the same source file
-        source = f"#ifndef {guard}\n#define {guard}\n{unit.source}\n#endif\n"
-        declarations = "".join(f"{declaration};\n" for declaration in unit.declarations)
-        wrapper.define_kernel(unit.name, source, gpu=False, cpp_definition=declarations)
+    on_cpu, tables = vectors[0].get_device().type == "cpu", [f"Table {table.name!r}" for table in spec.tables]
+    # On a CPU, a pruned table and its hash map take any length, so that one with other rows kept can be swapped in.
+    free = [bool(table.pruning) for table in spec.tables] + [t.pruning == "hash" for t in spec.tables if t.pruning]
+    names = tables + [f"The row map of table {table.name!r}" for table in spec.tables if table.pruning]
+    for name, is_free, buffer in zip(names, free, stored, strict=True):
+        length, width, *_ = map(codegen.expression, [*buffer.get_size(), 0])
+        is_aligned = not on_cpu and buffer.get_layout().offset == 0
+        alignment = 16 if is_aligned else 4 if buffer.get_dtype() == torch.uint8 else buffer.get_dtype().itemsize
+        shape = f"{0 if is_free and on_cpu else length}, {width}, {alignment}"
+        wrapper.writeline(f"tbe::check_stored({_tensor(name, buffer)}, {shape});")
+    if not aot.is_main_graph():
+        return
+    _check_equalities(wrapper)
+    _check_divisors(wrapper)
+    for name, vector in zip(Batch._fields, vectors, strict=False):
+        if isinstance(vector, ir.InputBuffer) and vector.get_name() in V.graph.graph_inputs:
+            aot.write_first(wrapper, f"tbe::accept_vector({_tensor(name, vector)}, {vector.get_name()});")
+    _check_inputs(wrapper)
+    # With no constants loaded, a dense layer that comes before the lookup would crash.
+    if isinstance(stored[0], ir.ConstantBuffer):
+        aot.write_first(wrapper, f"tbe::check_loaded({literal(tables[0])}, {stored[0].get_name()});")
 
 
 def _check_inputs(wrapper: Any) -> None:
@@ -103,9 +142,8 @@ def _check_inputs(wrapper: Any) -> None:
         results = pytree.tree_leaves([user.meta.get("val") for user in node.users if user.target is not library.lookup])
         buffer = V.graph.graph_inputs_original.get(node.target)
         if buffer is not None and any(isinstance(result, torch.Tensor) for result in results):
-            dtype = f"aoti_torch_dtype_{dtype_name(buffer.get_dtype())}()"
-            layout = f"{aot.cpp_sizes(buffer.get_size())}, {aot.cpp_sizes(buffer.get_stride())}"
-            aot.write_first(wrapper, f'tbe_check_input("Input {position}", {node.target}, {dtype}, {layout});')
+            layout = f"{_sizes(buffer.get_size())}, {_sizes(buffer.get_stride())}"
+            aot.write_first(wrapper, f"{_tensor(f'Input {position}', buffer)}.expect({layout});")
 
 
 def _check_equalities(wrapper: Any) -> None:
@@ -115,7 +153,7 @@ def _check_equalities(wrapper: Any) -> None:
         may_divide_by_zero = any(not call.args[-1].is_Integer for call in equality.atoms(sympy.Function))
         if equality.free_symbols <= names.keys() and not may_divide_by_zero:
             text = " == ".join(str(side.xreplace({s: names[s] for s in side.free_symbols})) for side in equality.args)
-            aot.write_first(wrapper, f"tbe_check_equal({literal(text)}, {aot.cpp_sizes(equality.args)});")
+            aot.write_first(wrapper, f"tbe::check_equal({literal(text)}, {_sizes(equality.args)[1:-1]});")
 
 
 def _check_divisors(wrapper: Any) -> None:
@@ -127,7 +165,7 @@ def _check_divisors(wrapper: Any) -> None:
     for size, name in _size_names().items():
         if size in divisors:
             message = literal(f"{name} is 0, but the model divides by it. Give it a size of 1 or more.")
-            aot.write_first(wrapper, f"if ({aot.cpp_size(size)} == 0) throw std::invalid_argument({message});")
+            aot.write_first(wrapper, f"if ({codegen.expression(size)} == 0) throw std::invalid_argument({message});")
 
 
 def _size_names() -> dict[sympy.Expr, sympy.Symbol]:

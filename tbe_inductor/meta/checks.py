@@ -1,11 +1,11 @@
 """The one place that validates what can be seen without reading a tensor's values.
 
-A size is refused only if it is *known* to be wrong. While tracing that adds no guard, and the launch repeats
-`check_sizes` on the real integers, so a compiled call raises the same error as an eager one.
+A size is refused only if it is *known* to be wrong. While tracing that adds no guard, and the graph tests
+`check_sizes`'s conditions on the real integers, so a compiled call raises the same error as an eager one.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,6 +27,11 @@ class Batch(NamedTuple):
     offsets: Tensor
     per_sample_weights: Tensor | None
     batch_sizes: Sequence[int] | None  # [T, ranks], flattened; None if every feature has B bags
+
+    def sizes(self) -> tuple[int, int, int, Sequence[int] | None]:
+        """The arguments of `check_sizes`."""
+        N, weights = self.indices.shape[0], self.per_sample_weights
+        return N, self.offsets.shape[0] - 1, N if weights is None else weights.shape[0], self.batch_sizes
 
 
 def info_B_num_bits(T: int) -> int:
@@ -87,7 +92,7 @@ def check_batch(spec: Spec, batch: Batch, device: torch.device) -> None:
         _check_vector("per_sample_weights", batch.per_sample_weights, (torch.float32,), device)
     if not spec.pooled and (batch.per_sample_weights is not None or batch.batch_sizes is not None):
         raise ArgumentTypeError("An unpooled lookup takes neither per_sample_weights nor batch_sizes.")
-    check_sizes(spec, batch)
+    check_sizes(spec, *batch.sizes())
 
 
 def check_dense(spec: Spec, batch: Batch, grad: Tensor) -> None:
@@ -96,35 +101,36 @@ def check_dense(spec: Spec, batch: Batch, grad: Tensor) -> None:
     _check_shape("The output's gradient", grad, output_shape(spec, batch))
 
 
-def check_sizes(spec: Spec, batch: Batch) -> None:
-    T, N, bags = len(spec.features), batch.indices.shape[0], batch.offsets.shape[0] - 1
+def check_sizes(
+    spec: Spec, N: int, bags: int, weights: int, batch_sizes: Sequence[int] | None, known: Callable[[Any], bool] = known
+) -> None:
+    """Raises at the first condition of a bad batch that is `known` to hold."""
+    T = len(spec.features)
     if known(N > MAX_IDS):
         raise ShapeError(f"The batch has {N} ids, and the limit is {MAX_IDS}. Split the batch.")
-    if batch.per_sample_weights is not None and known(batch.per_sample_weights.shape[0] != N):
-        raise ShapeError(
-            f"There are {batch.per_sample_weights.shape[0]} per_sample_weights for {N} ids. Give one per id."
-        )
-    if batch.batch_sizes is None:
+    if known(weights != N):
+        raise ShapeError(f"There are {weights} per_sample_weights for {N} ids. Give one per id.")
+    if batch_sizes is None:
         if known(bags < 0) or known(bags % T != 0):
             raise OffsetsError(
                 f"offsets has {bags + 1} entries, but needs T * B + 1 for T = {T} features of B bags each: "
                 "the start of every bag, feature by feature, and last the number of ids."
             )
-        _check_bags_fit(T, bags // T)
+        _check_bags_fit(T, bags // T, known)
         return
-    if not batch.batch_sizes or len(batch.batch_sizes) % T:
-        raise ShapeError(f"batch_sizes has {len(batch.batch_sizes)} sizes, but needs one per rank for {T} features.")
-    for position, size in enumerate(batch.batch_sizes):
+    if not batch_sizes or len(batch_sizes) % T:
+        raise ShapeError(f"batch_sizes has {len(batch_sizes)} sizes, but needs one per rank for {T} features.")
+    for position, size in enumerate(batch_sizes):
         if known(size < 0):
-            feature, rank = divmod(position, len(batch.batch_sizes) // T)
+            feature, rank = divmod(position, len(batch_sizes) // T)
             raise ShapeError(
                 f"batch_sizes[{feature}][{rank}] is {size} for {spec.label(feature)}, but must be 0 or more."
             )
-    for size in bags_per_feature(T, batch.batch_sizes):
-        _check_bags_fit(T, size)
-    if known(sum(batch.batch_sizes) != bags):
+    for size in bags_per_feature(T, batch_sizes):
+        _check_bags_fit(T, size, known)
+    if known(sum(batch_sizes) != bags):
         raise OffsetsError(
-            f"batch_sizes adds up to {sum(batch.batch_sizes)} bags, so offsets needs one entry more than that, "
+            f"batch_sizes adds up to {sum(batch_sizes)} bags, so offsets needs one entry more than that, "
             f"but it has {bags + 1}."
         )
 
@@ -134,7 +140,7 @@ def bags_per_feature(T: int, batch_sizes: Sequence[int]) -> list[int]:
     return [sum(batch_sizes[t * ranks : (t + 1) * ranks]) for t in range(T)]
 
 
-def _check_bags_fit(T: int, B: int) -> None:
+def _check_bags_fit(T: int, B: int, known: Callable[[Any], bool]) -> None:
     bits = info_B_num_bits(T)
     if known(1 << bits <= B):
         raise ShapeError(

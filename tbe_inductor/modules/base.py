@@ -11,8 +11,8 @@ from .. import _compat
 from ..errors import ArgumentTypeError, CheckpointError, ConfigError
 from ..meta import Batch
 from ..ops import autograd
+from ..runtime import bounds
 from ..runtime import cache as caches
-from ..runtime import faults
 from ..spec import FeatureSpec, Spec, Table, TableSpec
 from .packing import pack
 from .table import EmbeddingTable, TableDict
@@ -45,6 +45,7 @@ class Lookup(nn.Module):
         self.tables = TableDict({name: EmbeddingTable(name, table, device) for name, table in named.items()})
 
     def _describe(self, spec: Spec) -> None:
+        bounds.warn_again(spec)
         self._spec_text = spec.text
         self._feature_names = tuple(feature.name for feature in spec.features)
         self._dims = spec.widths
@@ -60,7 +61,7 @@ class Lookup(nn.Module):
         Caches are written back and emptied first. A cached table's values are then current until the next lookup.
         """
         for table in _compat.submodules(self.tables).values():
-            table.settle(empty=True)
+            table.write_back(empty=True)
         return list(self.tables._weights())
 
     def prefetch(self, indices: Tensor, offsets: Tensor) -> None:
@@ -83,11 +84,10 @@ class Lookup(nn.Module):
         check_tensors(batch)
         tables = _compat.submodules(self)["tables"]
         weights = tables._weights()
-        rules = tables._rules(weights) if torch.is_grad_enabled() and not _compat.is_exporting() else ""
-        handle = tables._handle if rules else None
+        owners = tables._owners(weights) if torch.is_grad_enabled() and not _compat.is_exporting() else ()
         if torch.compiler.is_compiling() or not _compat.is_plain_call(*batch[:3], tables=weights):
-            return torch.ops.tbe_inductor.lookup.default(*batch, self._spec_text, weights, handle, rules)
-        return autograd.lookup(Spec.parse(self._spec_text), batch, weights, handle, rules, direct=True)
+            return torch.ops.tbe_inductor.lookup.default(*batch, self._spec_text, weights, *owners)
+        return autograd.lookup(Spec.parse(self._spec_text), batch, weights, *owners, direct=True)
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
         check(self)
@@ -123,7 +123,7 @@ def check(model: nn.Module) -> None:
     On a CPU a bad batch raises at once, and this does nothing.
     """
     tensors = itertools.chain(model.parameters(), model.buffers())  # `backend="tbe"` can make a table of any
-    faults.synchronise(tensor for tensor in tensors if tensor.dim() == 2 and tensor.layout == torch.strided)
+    bounds.synchronise(tensor for tensor in tensors if tensor.dim() == 2 and tensor.layout == torch.strided)
 
 
 def check_tensors(batch: Batch) -> None:

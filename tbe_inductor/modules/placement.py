@@ -32,10 +32,10 @@ class PlacedTable(nn.Module):
         """Where the table is looked up."""
         return self.weight.device if self.placement == "device" or self._device.type == "meta" else self._device
 
-    def settle(self, empty: bool = False) -> None:
+    def write_back(self, empty: bool = False) -> None:
         """Lets the host read `weight`; with `empty`, write it too."""
         if self.placement != "device":
-            cache.settle(self.weight, empty)
+            cache.write_back(self.weight, empty)
 
     def extra_repr(self) -> str:
         return "" if self.placement == "device" else f", placement={self.placement!r}"
@@ -51,7 +51,7 @@ class PlacedTable(nn.Module):
     def _apply(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         if self.placement == "device":
             return super()._apply(convert, recurse)
-        self.settle()
+        self.write_back()
         example = convert(torch.empty(0, dtype=self.weight.dtype, device=self.device))
         if example.device != self.device:
             cache.drop(self.weight)
@@ -65,15 +65,15 @@ class PlacedTable(nn.Module):
         return super()._apply(stay, recurse)
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self.settle()
+        self.write_back()
         super()._save_to_state_dict(*args, **kwargs)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self.settle(empty=True)
+        self.write_back(empty=True)
         super()._load_from_state_dict(*args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        self.settle()
+        self.write_back()
         return super().__getstate__()
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -8,17 +8,17 @@ import contextlib
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .. import _compat
+from .._compat import distributed
 from ..errors import ConfigError
 from ..ops.stock import look_up
-from ..runtime import faults
-from ..runtime.backward import Optimizer, Seats, named_by, new_handle, shares_of
+from ..runtime import bounds
 from ..spec import FLOAT_DTYPES, MAX_DIM, FeatureSpec, Spec, TableSpec
 
 Stock = nn.Embedding | nn.EmbeddingBag
@@ -71,35 +71,34 @@ class StockTable:
         return self.module._tbe.owner if isinstance(self.module, _Trained) else None
 
     @property
-    def rule_key(self) -> str:
-        return self.module._tbe.rule_key if isinstance(self.module, _Trained) else ""
+    def owner_text(self) -> str:
+        return self.module._tbe.owner_text if isinstance(self.module, _Trained) else ""
 
-    def attach(self, owner: Any, rule_key: str) -> None:
+    def attach(self, owner: Any, handle: Tensor | None, text: str) -> None:
         """With no owner, the module is the stock one again."""
         if owner is None:
             vars(self.module).pop("_tbe").release()
             self.module.__class__ = stock_class(self.module)
             return
         if not isinstance(self.module, _Trained):
-            vars(self.module)["_tbe"] = _Binding()
+            vars(self.module)["_tbe"] = _Attachment()
             ours: type = _TrainedEmbeddingBag if isinstance(self.module, nn.EmbeddingBag) else _TrainedEmbedding
             self.module.__class__ = subclass(stock_class(self.module), ours)
-        binding = vars(self.module)["_tbe"]
-        binding.name, binding.owner, binding.rule_key = self.name, owner, rule_key
-        binding.describe(self.module)
+        attachment = vars(self.module)["_tbe"]
+        attachment.name, attachment.owner, attachment.handle, attachment.owner_text = self.name, owner, handle, text
+        attachment.describe(self.module)
 
 
-class _Binding:
+class _Attachment:
     """What a module's forward and backward need to know of its optimizer."""
 
     name: str
     owner: Any
-    rule_key: str
-    changes: ClassVar[int] = 0  # of any binding, so far
+    handle: Tensor
+    owner_text: str
 
     def __init__(self) -> None:
-        self.handle, self._hook = new_handle(self), contextlib.ExitStack()
-        self._cached: tuple[int, dict[tuple[str, tuple[int, ...]], Mapping[Optimizer, Seats]]] = -1, {}
+        self._hook = contextlib.ExitStack()
 
     def describe(self, module: Stock) -> None:
         self.weight = _compat.own_parameters(module).get("weight")
@@ -110,54 +109,45 @@ class _Binding:
             self._hook.callback(self.weight.register_post_accumulate_grad_hook(_refuser(self)).remove)
         if not self.refusal:
             self.spec = single_spec(module, table_spec(module, self.name), module.weight.dtype)
-        _Binding.changes += 1
-        self._cached = -1, {}  # which would keep an older optimizer alive
 
     def release(self) -> None:
         self.owner = None
         self._hook.close()
-        _Binding.changes += 1
-
-    def _shares(self, kinds: str, members: tuple[int, ...]) -> Mapping[Optimizer, Seats]:
-        if self._cached[0] != _Binding.changes:
-            self._cached = _Binding.changes, {}
-        cached = self._cached[1]
-        if (kinds, members) not in cached:
-            bindings = map(named_by, members) if members else [self]
-            cached[kinds, members] = shares_of([binding and binding.owner for binding in bindings], kinds)
-        return cached[kinds, members]
 
 
-def _refuser(binding: _Binding) -> Callable[[Tensor], None]:
-    reference = weakref.ref(binding)  # the collector cannot see through a tensor's hooks
+def _refuser(attachment: _Attachment) -> Callable[[Tensor], None]:
+    reference = weakref.ref(attachment)  # the collector cannot see through a tensor's hooks
 
     def refuse(weight: Tensor) -> None:
         if weight.grad is not None and (alive := reference()):
-            alive.owner.optimizer._roster.refuse_dense_gradients(changed=False)
+            alive.owner.optimizer._tables.refuse_dense_gradients(changed=False)
 
     return refuse
 
 
 class _Trained(nn.Module):
-    _tbe: _Binding
+    _tbe: _Attachment
     weight: Tensor
 
     def _is_training(self) -> bool:
         """A weight that `functional_call` swapped in is not the optimizer's, and gets an ordinary gradient."""
         if not torch.is_grad_enabled() or _compat.is_exporting():
             return False
-        weight, binding = self.weight, self._tbe
-        if weight is not binding.weight:
+        weight, attachment = self.weight, self._tbe
+        if weight is not attachment.weight:
             return False
-        if weight.dtype != binding.dtype:  # converted through `.data`
-            binding.describe(self)  # type: ignore[arg-type]
-        if binding.refusal:
-            raise ConfigError(f"Table {binding.name!r} now has {binding.refusal}, which its optimizer cannot train.")
+        if weight.dtype != attachment.dtype:  # converted through `.data`
+            attachment.describe(self)  # type: ignore[arg-type]
+        if attachment.refusal:
+            raise ConfigError(
+                f"Table {attachment.name!r} now has {attachment.refusal}, which its optimizer cannot train."
+            )
         _compat.guard_parameter(weight)
+        distributed.note_active_ddp()
         return weight.requires_grad
 
     def _look_up(self, *arguments: Any) -> Tensor:
-        return look_up(*arguments, self._tbe.spec, self.weight, self._tbe.handle, self._tbe.rule_key)
+        return look_up(*arguments, self._tbe.spec, self.weight, self._tbe.handle, self._tbe.owner_text)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -170,7 +160,7 @@ class _Trained(nn.Module):
         return self
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        faults.synchronise([self.weight])
+        bounds.synchronise([self.weight])
         super()._save_to_state_dict(*args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:

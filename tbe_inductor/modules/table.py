@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from .. import _compat
+from .._compat import distributed
 from ..memory import empty_table
-from ..runtime.backward import Optimizer, Seats, new_handle, shares_of
+from ..ops import owners
 from ..spec import Table
 from .placement import PlacedTable
 
@@ -21,9 +22,10 @@ from .placement import PlacedTable
 class EmbeddingTable(PlacedTable):
     """Holds a table's rows as `weight`. Pass it to a `tbe.optim` optimizer to train this table apart from the rest."""
 
-    # Set by the optimizer that takes the table over. A graph is specialised on the rule's key, never on the owner.
+    # Set by the optimizer that takes the table over. A graph reads the last two.
     owner: Any = None
-    rule_key = ""
+    handle: Tensor | None = None
+    owner_text = ""
 
     def __init__(self, name: str, table: Table, device: torch.device | str | None) -> None:
         super().__init__(table.placement, device)
@@ -33,7 +35,7 @@ class EmbeddingTable(PlacedTable):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        self.settle(empty=True)
+        self.write_back(empty=True)
         bound = self.weight.shape[0] ** -0.5
         self.weight.uniform_(-bound, bound)
         if self.padding_idx is not None:
@@ -55,16 +57,16 @@ class EmbeddingTable(PlacedTable):
         self.own = SimpleNamespace(weight=_compat.own_parameters(self).get("weight"))
         _View.drop_all()
 
-    def attach(self, owner: Any, rule_key: str) -> None:
-        self.owner, self.rule_key = owner, rule_key
+    def attach(self, owner: Any, handle: Tensor | None, text: str) -> None:
+        self.owner, self.handle, self.owner_text = owner, handle, text
         _View.drop_all()
 
-    def rule_for(self, weight: Tensor) -> str:
+    def owner_of(self, weight: Tensor) -> str:
         """A weight that was swapped in is not the one that the optimizer trains, and gets an ordinary gradient."""
-        if not self.rule_key or weight is not self.own.weight:
+        if not self.owner_text or weight is not self.own.weight:
             return ""
         _compat.guard_parameter(weight)
-        return self.rule_key
+        return self.owner_text
 
     def extra_repr(self) -> str:
         rows, dim = self.weight.shape
@@ -72,19 +74,18 @@ class EmbeddingTable(PlacedTable):
 
     def __getstate__(self) -> dict[str, Any]:
         """As with any module, the original's optimizer does not train a copy. One that is copied along reattaches."""
-        return {key: value for key, value in super().__getstate__().items() if key not in ("owner", "rule_key")}
+        state = super().__getstate__()
+        return {key: value for key, value in state.items() if key not in ("owner", "handle", "owner_text")}
 
 
 @dataclasses.dataclass  # torch.export would replace a tuple with a copy that holds its fake tensors
 class _View:
     """What an eager call needs of its tables, kept because a Python loop over them costs more than a small lookup."""
 
-    tables: tuple[EmbeddingTable, ...]
     version: tuple[int, int]  # `changes`, and that of the dict of tables
     parameters: list[dict[str, Any]]
     own: list[Tensor]
-    rules: str
-    shares: dict[str, Mapping[Optimizer, Seats]]
+    owners: tuple[Any, ...]
 
     changes: ClassVar[int] = 0  # of any table's owner or Parameter, so far
     holders: ClassVar[weakref.WeakSet["TableDict"]] = weakref.WeakSet()
@@ -99,7 +100,7 @@ class _View:
 
 
 class TableDict(nn.ModuleDict):
-    """A module's tables by name, and the handle by which a backward finds their optimizers."""
+    """A module's tables by name."""
 
     _view: _View | None = None
 
@@ -107,7 +108,6 @@ class TableDict(nn.ModuleDict):
         super().__init__()
         # Item assignment would refuse a table called "items", "values" or "type", as ModuleDict has such methods.
         _compat.submodules(self).update(tables or {})
-        self._handle = new_handle(self)
 
     def _weights(self) -> Sequence[Tensor]:
         if not torch.compiler.is_dynamo_compiling():
@@ -120,36 +120,26 @@ class TableDict(nn.ModuleDict):
     def _row_maps(self) -> list[Tensor]:
         return []
 
-    def _rules(self, weights: Sequence[Tensor]) -> str:
-        """The key of each table's rule, joined; "" if no fused optimizer trains any."""
+    def _owners(self, weights: Sequence[Tensor]) -> tuple[Any, ...]:
+        """The arguments by which a lookup's backward finds the tables' fused optimizers."""
+        distributed.note_active_ddp()
         if not torch.compiler.is_dynamo_compiling():
             view = self._current_view()
             if all(map(operator.is_, weights, view.own)):
-                return view.rules
-        return _join([table.rule_for(w) for table, w in zip(_compat.submodules(self).values(), weights, strict=True)])
-
-    def _shares(self, kinds: str, members: tuple[int, ...]) -> Mapping[Optimizer, Seats]:
-        view = self._current_view()
-        if kinds not in view.shares:
-            view.shares[kinds] = shares_of([table.owner for table in view.tables], kinds)
-        return view.shares[kinds]
+                return view.owners
+        tables = _compat.submodules(self).values()
+        texts = [table.owner_of(weight) for table, weight in zip(tables, weights, strict=True)]
+        return owners.join([table.handle for table in tables], texts)
 
     def _current_view(self) -> _View:
         view, version = self._view, (_View.changes, _compat.dict_version(_compat.submodules(self)))
         if view is None or view.version != version:
-            tables = tuple(_compat.submodules(self).values())
-            parameters, rules = list(map(_compat.own_parameters, tables)), _join([t.rule_key for t in tables])
-            view = self._view = _View(tables, version, parameters, [t.own.weight for t in tables], rules, {})
+            tables = _compat.submodules(self).values()
+            joined = owners.join([table.handle for table in tables], [table.owner_text for table in tables])
+            parameters = list(map(_compat.own_parameters, tables))
+            view = self._view = _View(version, parameters, [table.own.weight for table in tables], joined)
             _View.holders.add(self)
         return view
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in super().__getstate__().items() if key not in ("_handle", "_view")}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._handle = new_handle(self)  # with the original's handle, a copy would train the original
-
-
-def _join(keys: list[str]) -> str:
-    return ",".join(keys) if any(keys) else ""
+        return {key: value for key, value in super().__getstate__().items() if key != "_view"}

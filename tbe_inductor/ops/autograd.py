@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -10,15 +11,15 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .. import _compat, runtime
+from .. import _compat
+from .._compat import engine
 from ..errors import UsageError
+from ..launch import PendingGradient
 from ..meta import Batch
-from ..rules import GRADIENT
-from ..runtime import calls
-from ..runtime.lookups import launch_lookup
-from ..runtime.update import encode_kinds
+from ..runtime import backward_queue, lookups
 from ..spec import Spec
-from . import library, sparse
+from . import library, training
+from . import owners as owner_texts
 
 _dtype_and_flag = operator.attrgetter("dtype", "requires_grad")
 
@@ -27,9 +28,8 @@ class _Call(NamedTuple):
     spec: Spec
     batch: Batch
     weights: Sequence[Tensor]
-    handle: Tensor | None
-    rules: str
-    members: Tensor | None
+    handles: Sequence[Tensor | None]
+    owners: str
     row_maps: Sequence[Tensor]
     direct: bool
 
@@ -39,18 +39,18 @@ def lookup(
     batch: Batch,
     weights: Sequence[Tensor],
     handle: Tensor | None = None,
-    rules: str = "",
-    members: Tensor | None = None,
+    owners: str = "",
+    other_handles: Sequence[Tensor] | None = None,
     row_maps: Sequence[Tensor] | None = None,
     direct: bool = False,
 ) -> Tensor:
     """The op's autograd kernel. A `direct` call is one that nothing observes, and it skips the dispatcher."""
     row_maps = row_maps or ()
     if not direct or _compat.in_dual_level():  # a trace can be in a dual level that torch's Python side cannot see
-        return _dual_lookup(_Call(spec, batch, weights, handle, rules, members, row_maps, direct))
+        return _dual_lookup(_Call(spec, batch, weights, (handle, *(other_handles or ())), owners, row_maps, direct))
     if torch.is_grad_enabled():
-        return _primal_lookup(_Call(spec, batch, weights, handle, rules, members, row_maps, direct))
-    return runtime.lookup(None, spec, batch, weights, None, row_maps)
+        return _primal_lookup(_Call(spec, batch, weights, (handle, *(other_handles or ())), owners, row_maps, direct))
+    return lookups.lookup(spec, batch, weights, row_maps)
 
 
 library.library.impl("lookup", lambda *args: lookup(Spec.parse(args[4]), Batch(*args[:4]), *args[5:]), "Autograd")
@@ -69,7 +69,7 @@ def _dual_lookup(call: _Call) -> Tensor:
     output, exact, terms = _primal_lookup(call), call._replace(spec=_for_tangents(call.spec)), []
     if any(tangent is not None for _, tangent in duals):
         tangents = [torch.zeros_like(primal) if tangent is None else tangent.contiguous() for primal, tangent in duals]
-        terms.append(_primal_lookup(exact._replace(weights=tangents, handle=None, rules="")))
+        terms.append(_primal_lookup(exact._replace(weights=tangents, owners="")))
     if scale_tangent is not None:
         terms.append(_primal_lookup(exact._replace(batch=call.batch._replace(per_sample_weights=scale_tangent))))
     return forward_ad.make_dual(output, functools.reduce(torch.add, terms).to(output.dtype), level=0)
@@ -82,16 +82,17 @@ def _for_tangents(spec: Spec) -> Spec:
 
 
 def _primal_lookup(call: _Call) -> Tensor:
-    spec, batch, weights, _, rules, _, row_maps, direct = call
+    spec, batch, weights, _, owners, row_maps, direct = call
     if direct:
-        checked, caches = calls.check("lookup", None, spec, batch, weights, row_maps)
-        launch, known_routes = functools.partial(launch_lookup, checked, caches, batch, weights), checked.routes
+        plan, caches = lookups.plan_for("lookup", spec, batch, weights, row_maps)
+        launch, known_routes = functools.partial(lookups.run_lookup, plan, caches, batch, weights[0]), plan.routes
     else:
         launch, known_routes = functools.partial(_dispatch, call), {}
     if torch.is_grad_enabled():
-        if rules not in known_routes:
-            known_routes[rules] = _route(tuple(map(_dtype_and_flag, weights)), rules)
-        routes, scales = known_routes[rules], batch.per_sample_weights
+        if owners not in known_routes:
+            sizes = None if batch.batch_sizes is None else len(batch.batch_sizes)
+            known_routes[owners] = _route(spec, sizes, tuple(map(_dtype_and_flag, weights)), owners)
+        routes, scales = known_routes[owners], batch.per_sample_weights
         if routes.inputs or (scales is not None and scales.requires_grad):
             return _Lookup.apply(launch, call, routes, scales, *map(weights.__getitem__, routes.inputs))
     return launch()
@@ -102,22 +103,36 @@ def _dispatch(call: _Call) -> Tensor:
         return library.lookup(*call.batch, call.spec.text, call.weights, None, "", None, call.row_maps or None)
 
 
+class _Share(NamedTuple):
+    """The tables of a lookup that one fused optimizer trains."""
+
+    slot: int
+    in_backward: bool
+    tables: tuple[int | None, ...]
+    call: str  # for `submit`
+
+
 class _Routes(NamedTuple):
-    fused: str  # the kinds of the tables that a fused optimizer trains, or ""
-    ordinary: str  # the kinds of those that get a gradient, or ""
-    inputs: list[int]  # the tables that autograd is told of
+    """Where a lookup's gradient goes."""
+
+    spec_text: str
+    fused: tuple[_Share, ...]
+    ordinary: str  # the dtypes of the tables that get a gradient, or ""
+    inputs: tuple[int, ...]  # the tables that autograd is told of
 
 
 @functools.lru_cache(maxsize=1024)
-def _route(tables: tuple[tuple[torch.dtype, bool], ...], rules: str) -> _Routes:
-    dtypes, wanted = zip(*tables, strict=True)
-    keys = rules.split(",") if rules else [""] * len(tables)
-    fused = [key if want else "" for key, want in zip(keys, wanted, strict=True)]
-    ordinary = [GRADIENT.key if want and not key else "" for key, want in zip(keys, wanted, strict=True)]
+def _route(spec: Spec, sizes: int | None, tables: tuple[tuple[torch.dtype, bool], ...], text: str) -> _Routes:
+    given = owner_texts.parse(text) if text else [None] * len(tables)
+    owners = [owner if wanted else None for owner, (_, wanted) in zip(given, tables, strict=True)]
+    dtypes = [dtype if wanted and not owner else None for owner, (dtype, wanted) in zip(given, tables, strict=True)]
+    fused = []
+    for slot, in_backward in {owner.slot: owner.in_backward for owner in owners if owner}.items():
+        numbers = tuple(owner.number if owner and owner.slot == slot else None for owner in owners)
+        fused.append(_Share(slot, in_backward, numbers, training.describe(spec, sizes, numbers)))
     # Each input costs the engine microseconds, and fused tables get no gradient, so the first stands for them all.
-    inputs = [i for i, key in enumerate(ordinary) if key] + [i for i, key in enumerate(fused) if key][:1]
-    fused_kinds, ordinary_kinds = (encode_kinds(dtypes, keys) if any(keys) else "" for keys in (fused, ordinary))
-    return _Routes(fused_kinds, ordinary_kinds, inputs)
+    inputs = [i for i, dtype in enumerate(dtypes) if dtype] + [i for i, owner in enumerate(owners) if owner][:1]
+    return _Routes(spec.text, tuple(fused), owner_texts.encode_dtypes(dtypes) if any(dtypes) else "", tuple(inputs))
 
 
 class _Lookup(torch.autograd.Function):
@@ -125,40 +140,66 @@ class _Lookup(torch.autograd.Function):
     def forward(
         ctx: Any, launch: Callable[[], Tensor], call: _Call, routes: _Routes, scales: Tensor | None, *inputs: Tensor
     ) -> Tensor:
-        ctx.call = call.spec, call.batch.batch_sizes, call.handle, call.members, call.direct
-        ctx.routes, ctx.inputs = routes, inputs
+        ctx.call = call.spec, call.batch.batch_sizes, call.handles, call.direct
+        ctx.routes, ctx.inputs, ctx.weights = routes, inputs, call.weights
         # Only the per-sample weights' gradient reads the rows, so only it is spoilt by an update in between.
         ctx.save_for_backward(*call.batch[:3], *((*call.weights, *call.row_maps) if ctx.needs_input_grad[3] else ()))
         return launch()
 
     @staticmethod
-    @torch.compiler.disable  # backward() may have been called from a compiled function
+    @engine.only_inlined  # compiled autograd traces it; backward() may also have been called from a compiled function
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if _compat.in_dual_level():
             raise UsageError("A lookup's backward has no tangent. Call backward() after leaving forward-mode AD.")
-        (spec, batch_sizes, handle, members, direct), (fused, ordinary, _) = ctx.call, ctx.routes
+        (spec, batch_sizes, handles, direct), (text, fused, ordinary, _) = ctx.call, ctx.routes
         indices, offsets, per_sample_weights, *tables = ctx.saved_tensors
         weights, row_maps = tables[: len(spec.tables)], tables[len(spec.tables) :]
-        batch = Batch(indices, offsets, per_sample_weights, batch_sizes)
+        batch, ops = Batch(indices, offsets, per_sample_weights, batch_sizes), torch.ops.tbe_inductor
 
         grads: list[Tensor | None] = [None]
         if weights:
-            grads[0] = library.weight_grad(
-                indices, offsets, None, batch_sizes, spec.text, weights, grad, row_maps or None
+            grads[0] = ops.weight_grad.default(
+                indices, offsets, None, batch_sizes, text, weights, grad, row_maps or None
             )
         if ordinary:
-            found = (sparse.table_grads if spec.sparse else library.table_grads)(*batch, spec.text, grad, ordinary)
-            grads += [g.to(table.device) for g, table in zip(found, ctx.inputs, strict=False)] if spec.hosted else found
+            found = (ops.sparse_table_grads if spec.sparse else ops.table_grads).default(*batch, text, grad, ordinary)
+            grads += [g.to(table.device) for g, table in zip(found, ctx.inputs, strict=False)]
         if fused:
             grads.append(None)
-            if direct and _compat.is_plain_call(grad) and not _compat.is_lazy(grad):
-                runtime.submit(None, spec, batch, grad, fused, handle, members)
+        is_traced = torch.compiler.is_dynamo_compiling()
+        kept = grad.clone() if fused and not is_traced and engine.is_shared(grad) else grad
+        for share in fused:
+            handle, gradient = handles[share.slot], PendingGradient(spec, batch, kept, share.tables)
+            if not is_traced and direct and _compat.is_plain_call(grad) and not _compat.is_lazy(grad):
+                backward_queue.submit(backward_queue.named_by(handle), [gradient])
+            elif not is_traced and engine.is_fake(grad):
+                backward_queue.defer(_submit_traced, [(handle, share, gradient, ctx.weights)])
             else:
-                library.update(*batch, spec.text, grad, fused, handle, members)
+                _submit(handle, [], [gradient], [share.call])
         if torch.is_grad_enabled():
             sources = (grad, per_sample_weights, *ctx.inputs)
             grads = [g if g is None else _NoDoubleBackward.apply(g, *sources) for g in grads]
         return None, None, None, *grads
+
+
+def _submit(handle: Tensor, tables: list[Tensor], gradients: Sequence[PendingGradient], calls: Sequence[str]) -> None:
+    vectors = [[gradient.batch[position] for gradient in gradients] for position in range(3)]
+    sizes = [size for gradient in gradients for size in gradient.batch.batch_sizes or ()]
+    grads = [gradient.grad for gradient in gradients]
+    torch.ops.tbe_inductor.submit.default(handle, tables, *vectors, sizes, grads, "\n".join(calls))
+
+
+@torch.no_grad()
+def _submit_traced(items: Sequence[tuple[Tensor, _Share, PendingGradient, Sequence[Tensor]]]) -> None:
+    """At the end of a pass that is being traced: one `submit` for each optimizer, with all that the pass has for it."""
+    for handle in {id(item[0]): item[0] for item in items}.values():
+        _, shares, gradients, weights = zip(*(item for item in items if item[0] is handle), strict=True)
+        tables = []
+        if shares[0].in_backward and engine.is_in_traced_step():
+            pairs = (zip(share.tables, own, strict=True) for share, own in zip(shares, weights, strict=True))
+            by_number = dict(itertools.chain.from_iterable(pairs))
+            tables = [by_number[number] for number in training.written_numbers(gradients)]
+        _submit(handle, tables, gradients, [share.call for share in shares])
 
 
 class _NoDoubleBackward(torch.autograd.Function):

@@ -1,7 +1,4 @@
-"""Defines the ops, with their fake and eager kernels.
-
-An op on tables starts with the batch and the spec's text. `kinds` is `runtime.update.encode_kinds`.
-"""
+"""Defines the ops that read tables, with their fake and eager kernels. Each starts with the batch and the spec."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -10,61 +7,68 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _compat, meta, runtime
+from .. import _compat, meta
+from ..launch import PendingGradient, Target, UpdatePlan
 from ..meta import Batch
+from ..rules import GRADIENT
+from ..runtime import cache, lookups
+from ..runtime.launcher import launcher_for
 from ..runtime.loader import cpu_stamp
-from ..runtime.update import decode_kinds
+from ..runtime.update import raise_errors
 from ..spec import Spec, TableSpec
-from ..templates import digest
+from ..templates import CacheRecord, digest
+from .owners import decode_dtypes
 
 library = torch.library.Library("tbe_inductor", "DEF")
 
-# Replaying a CUDA graph would skip the host's part of a launch, which polls for faults and submits updates.
-_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe, torch.Tag.flexible_layout)
+_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)
 _BATCH = "Tensor indices, Tensor offsets, Tensor? per_sample_weights, SymInt[]? batch_sizes, str spec"
 
 
-class _LookupOptions(NamedTuple):
-    """The arguments of `lookup` that follow `weights`. The first three are for its backward."""
+class LookupOptions(NamedTuple):
+    """The arguments of `lookup` that follow `weights`. The first three are for its backward; see `owners.join`."""
 
-    handle: Tensor | None = None  # of the tables' container; stock tables have none, and it is then one of `members`
-    rules: str = ""  # the key of each table's rule, or "" for none
-    members: Tensor | None = None  # each stock table's own handle
+    handle: Tensor | None = None
+    owners: str = ""
+    other_handles: Sequence[Tensor] | None = None
     row_maps: Sequence[Tensor] | None = None  # one for each pruned table, in the order of the tables
 
 
-def _stamp_caches() -> None:
+def stamp_caches() -> None:
     """Inductor's caches see neither templates nor lowerings, and would serve another version's kernels."""
     _compat.add_to_cache_keys("tbe_inductor", f"{digest()} {cpu_stamp()} {os.environ.get('TBE_BACKEND')}")
 
 
-_stamp_caches()
-
-
 def define(
-    schema: str, eager: Callable[..., Any], fake: Callable[..., Any] | None = None, differentiable: bool = False
+    schema: str,
+    eager: Callable[..., Any],
+    fake: Callable[..., Any] | None = None,
+    differentiable: bool = False,
+    on_host: bool = False,
 ) -> Any:
-    """With no `fake`, the op is traced through. One that is `differentiable` is given its autograd kernel later."""
+    """With no `fake`, the op is traced through. One that is `differentiable` is given its autograd kernel later.
+
+    One that may stay a call `on_host` cannot be replayed by a CUDA graph.
+    """
+
+    def fake_kernel(*args: Any) -> Any:
+        stamp_caches()  # tracing comes before the keys are made
+        return fake and fake(*args)
+
     name = schema.partition("(")[0]
-    library.define(schema, tags=_TAGS)
+    library.define(schema, tags=(*_TAGS, torch.Tag.cudagraph_unsafe) if on_host else _TAGS)
     library.impl(name, eager, "CompositeExplicitAutograd" if fake else "CompositeImplicitAutograd")
     if fake:
-        torch.library.register_fake(f"tbe_inductor::{name}", fake, lib=library)
+        torch.library.register_fake(f"tbe_inductor::{name}", fake_kernel, lib=library)
     if fake and not differentiable:
         library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     return getattr(torch.ops.tbe_inductor, name).default
 
 
-def define_batched(
-    schema: str, eager: Callable[..., Any], fake: Callable[..., Any], differentiable: bool = False
-) -> Any:
+def define_batched(schema: str, eager: Callable[..., Any], fake: Callable[..., Any], **options: bool) -> Any:
     """Defines an op whose kernels take `(spec, batch, *rest)`, where `schema` has `...` for the first two."""
-
-    def fake_kernel(*args: Any) -> Any:
-        _stamp_caches()  # TBE_BACKEND may have changed, and tracing comes before the keys are made
-        return fake(*parse(args))
-
-    return define(schema.replace("...", _BATCH), lambda *args: eager(*parse(args)), fake_kernel, differentiable)
+    schema = schema.replace("...", _BATCH)
+    return define(schema, lambda *args: eager(*parse(args)), lambda *args: fake(*parse(args)), **options)
 
 
 def parse(args: Sequence[Any]) -> tuple[Any, ...]:
@@ -72,9 +76,23 @@ def parse(args: Sequence[Any]) -> tuple[Any, ...]:
     return Spec.parse(args[4]), Batch(*args[:4]), *args[5:]
 
 
-def trained_tables(spec: Spec, kinds: str) -> list[tuple[TableSpec, torch.dtype]]:
-    """The tables that `kinds` gives a gradient, with their dtypes."""
-    return [(table, kind.dtype) for table, kind in zip(spec.tables, decode_kinds(spec, kinds), strict=True) if kind]
+def trained_tables(spec: Spec, dtypes: str) -> list[tuple[TableSpec, torch.dtype]]:
+    """The tables that `dtypes` gives a gradient."""
+    return [(table, dtype) for table, dtype in zip(spec.tables, decode_dtypes(dtypes), strict=True) if dtype]
+
+
+def launch_table_grads(launcher: Any, spec: Spec, batch: Batch, grad: Any, dtypes: str) -> tuple[list[Any], Any, Any]:
+    """Launches `table_grads`. Returns its outputs, its plan and its bounds errors."""
+    outputs = {
+        number: launcher.full([table.rows, table.dim], 0, dtype)
+        for number, (table, dtype) in enumerate(zip(spec.tables, decode_dtypes(dtypes), strict=True))
+        if dtype
+    }
+    gradients = [
+        PendingGradient(spec, batch, grad, tuple(n if n in outputs else None for n in range(len(spec.tables))))
+    ]
+    plan = UpdatePlan(launcher, gradients, {number: Target(output, GRADIENT) for number, output in outputs.items()})
+    return list(outputs.values()), plan, plan.run(*plan.bind(gradients, launcher.full([1], 0, torch.float64)))
 
 
 def check_backward(spec: Spec, batch: Batch, grad: Tensor, *_: object) -> None:
@@ -93,16 +111,16 @@ def _check_forward(
 def _eager_prefetch(
     spec: Spec, batch: Batch, weights: Sequence[Tensor], row_maps: Sequence[Tensor] | None = None
 ) -> None:
-    runtime.prefetch(None, spec, batch, weights, row_maps or ())
+    lookups.prefetch(spec, batch, weights, row_maps or ())
 
 
 def fake_lookup(spec: Spec, batch: Batch, weights: Sequence[Tensor], *options: Any) -> Tensor:
-    _check_forward(spec, batch, weights, _LookupOptions(*options).row_maps)
+    _check_forward(spec, batch, weights, LookupOptions(*options).row_maps)
     return batch.indices.new_empty(meta.output_shape(spec, batch), dtype=spec.output_dtype)
 
 
 def _eager_lookup(spec: Spec, batch: Batch, weights: Sequence[Tensor], *options: Any) -> Tensor:
-    return runtime.lookup(None, spec, batch, weights, None, _LookupOptions(*options).row_maps or ())
+    return lookups.lookup(spec, batch, weights, LookupOptions(*options).row_maps or ())
 
 
 def _fake_weight_grad(spec: Spec, batch: Batch, weights: Sequence[Tensor], grad: Tensor, *_: object) -> Tensor:
@@ -113,32 +131,36 @@ def _fake_weight_grad(spec: Spec, batch: Batch, weights: Sequence[Tensor], grad:
 def _eager_weight_grad(
     spec: Spec, batch: Batch, weights: Sequence[Tensor], grad: Tensor, row_maps: Sequence[Tensor] | None = None
 ) -> Tensor:
-    output = _fake_weight_grad(spec, batch, weights, grad)
-    runtime.weight_grad(None, spec, batch, weights, grad, output, row_maps or ())
-    return output
-
-
-def _eager_update(
-    spec: Spec, batch: Batch, grad: Tensor, kinds: str, handle: Tensor, members: Tensor | None = None
-) -> None:
     check_backward(spec, batch, grad)
-    runtime.submit(None, spec, batch, grad, kinds, handle, members)
+    return lookups.weight_grad(spec, batch, weights, grad, row_maps or ())
 
 
-def _fake_table_grads(spec: Spec, batch: Batch, grad: Tensor, kinds: str) -> list[Tensor]:
+def _fake_table_grads(spec: Spec, batch: Batch, grad: Tensor, dtypes: str) -> list[Tensor]:
     check_backward(spec, batch, grad)
-    return [grad.new_empty(table.rows, table.dim, dtype=dtype) for table, dtype in trained_tables(spec, kinds)]
+    return [grad.new_empty(table.rows, table.dim, dtype=dtype) for table, dtype in trained_tables(spec, dtypes)]
 
 
 @torch.no_grad()
-def _eager_table_grads(spec: Spec, batch: Batch, grad: Tensor, kinds: str) -> list[Tensor]:
-    outputs = _fake_table_grads(spec, batch, grad, kinds)
-    runtime.table_grads(None, spec, batch, grad, kinds, outputs)
+def _eager_table_grads(spec: Spec, batch: Batch, grad: Tensor, dtypes: str) -> list[Tensor]:
+    check_backward(spec, batch, grad)
+    outputs, plan, errors = launch_table_grads(launcher_for(grad.device), spec, batch, grad, dtypes)
+    raise_errors(plan, errors)
     return outputs
 
 
+def _open_caches(spec_text: str, weights: Sequence[Tensor], device: torch.device) -> list[Tensor]:
+    caches = cache.reach_host(Spec.parse(spec_text), weights, device)
+    cache.in_turn(caches.values(), lambda: None)
+    return [own.record for own in caches.values()] or [torch.empty(0, dtype=torch.int64, device=device)]
+
+
+def _fake_open_caches(spec_text: str, weights: Sequence[Tensor], device: torch.device) -> list[Tensor]:
+    lengths = [len(CacheRecord._fields) for table in Spec.parse(spec_text).tables if table.placement == "cached"]
+    return [torch.empty(length, dtype=torch.int64, device=device) for length in lengths or [0]]
+
+
 lookup = define_batched(
-    'lookup(..., Tensor[] weights, Tensor? handle=None, str rules="", Tensor? members=None, '
+    'lookup(..., Tensor[] weights, Tensor? handle=None, str owners="", Tensor[]? other_handles=None, '
     "Tensor[]? row_maps=None) -> Tensor",
     _eager_lookup,
     fake_lookup,
@@ -158,14 +180,12 @@ weight_grad = define_batched(
     _fake_weight_grad,
 )
 
-# The fused backward and optimizer. Tables and state are reached through `handle`, not passed: torch 2.11 forbids a
-# compiled backward to mutate a Parameter, and 2.14 copies it under checkpointing. Declaring `handle` as written
-# keeps the op from being dropped as dead, or merged with an equal one.
-update = define_batched(
-    "update(..., Tensor grad, str kinds, Tensor(a!) handle, Tensor? members=None) -> ()", _eager_update, check_backward
+# Only a lowering calls this. It pins the tables that are in host memory, and gives the record of each cached one.
+open_caches = define(
+    "open_caches(str spec, Tensor[] weights, Device device) -> Tensor[]", _open_caches, _fake_open_caches, on_host=True
 )
 
 # Dense gradients, for tables that no fused optimizer trains.
 table_grads = define_batched(
-    "table_grads(..., Tensor grad, str kinds) -> Tensor[]", _eager_table_grads, _fake_table_grads
+    "table_grads(..., Tensor grad, str dtypes) -> Tensor[]", _eager_table_grads, _fake_table_grads
 )

@@ -3,14 +3,36 @@
 They are rows of the output's gradient and involve no table's data, so they are gathered with torch's own kernels.
 """
 
+import itertools
+
 import torch
 from torch import Tensor
 
-from ..meta import Batch
-from ..runtime import ragged
-from ..runtime.update import decode_kinds
+from ..launch import locate_bags
+from ..meta import Batch, bags_per_feature
+from ..runtime.launcher import launcher_for
 from ..spec import Spec
 from .library import check_backward, define_batched, trained_tables
+from .owners import decode_dtypes
+
+
+def is_valid(spec: Spec, batch: Batch) -> bool:
+    """Whether a lookup of `batch` raises no error. Synchronises."""
+    if not (valid := _has_valid_offsets(batch)) or spec.bounds_check != "error":
+        return valid
+    counts = batch.offsets[_first_bags(spec, batch)].diff()
+    rows = counts.new_tensor([spec.tables[feature.table].rows for feature in spec.features], dtype=torch.int64)
+    return bool(((batch.indices >= 0) & (batch.indices < rows.repeat_interleave(counts))).all())
+
+
+def _has_valid_offsets(batch: Batch) -> bool:
+    offsets = batch.offsets
+    return bool(offsets[0] == 0 and offsets[-1] == batch.indices.shape[0] and (offsets.diff() >= 0).all())
+
+
+def _first_bags(spec: Spec, batch: Batch) -> list[int]:
+    T = len(spec.features)
+    return [0, *itertools.accumulate(bags_per_feature(T, batch.batch_sizes or [(len(batch.offsets) - 1) // T] * T))]
 
 
 def _sparse(ids: Tensor, values: Tensor, rows: int) -> Tensor:
@@ -21,19 +43,19 @@ def _no_rows(like: Tensor, rows: int, dim: int, dtype: torch.dtype) -> Tensor:
     return _sparse(like.new_empty(0, dtype=torch.int64), like.new_empty(0, dim, dtype=dtype), rows)
 
 
-def _fake(spec: Spec, batch: Batch, grad: Tensor, kinds: str) -> list[Tensor]:
+def _fake(spec: Spec, batch: Batch, grad: Tensor, dtypes: str) -> list[Tensor]:
     check_backward(spec, batch, grad)
-    return [_no_rows(grad, table.rows, table.dim, dtype) for table, dtype in trained_tables(spec, kinds)]
+    return [_no_rows(grad, table.rows, table.dim, dtype) for table, dtype in trained_tables(spec, dtypes)]
 
 
 @torch.no_grad()
-def _eager(spec: Spec, batch: Batch, grad: Tensor, kinds: str) -> list[Tensor]:
+def _eager(spec: Spec, batch: Batch, grad: Tensor, dtypes: str) -> list[Tensor]:
     check_backward(spec, batch, grad)
-    table_kinds = decode_kinds(spec, kinds)
-    located, offsets = ragged.locate_bags([(spec, batch)]), batch.offsets.long()
-    if not ragged.has_sound_offsets(batch):
+    table_dtypes, offsets = decode_dtypes(dtypes), batch.offsets.long()
+    located = locate_bags(launcher_for(grad.device), [(spec, batch)])
+    if not _has_valid_offsets(batch):
         offsets = torch.zeros_like(offsets)  # only on a GPU, where the forward's error is still to be raised
-    lengths, id_starts = offsets.diff(), offsets[located["bag_starts"]].tolist()
+    lengths, id_starts = offsets.diff(), offsets[_first_bags(spec, batch)].tolist()
     bags = torch.repeat_interleave(lengths)
     sources = (
         located["row_offsets"][bags] if spec.pooled else torch.arange(len(bags), device=grad.device) * spec.dims[0]
@@ -42,8 +64,8 @@ def _eager(spec: Spec, batch: Batch, grad: Tensor, kinds: str) -> list[Tensor]:
 
     parts: dict[int, list[tuple[Tensor, Tensor]]] = {}
     for feature, start, end in zip(spec.features, id_starts, id_starts[1:], strict=False):
-        table, kind = spec.tables[feature.table], table_kinds[feature.table]
-        if not kind:
+        table, dtype = spec.tables[feature.table], table_dtypes[feature.table]
+        if not dtype:
             continue
         ids, bag, source = indices[start:end], bags[start:end], sources[start:end]
         scale = None if batch.per_sample_weights is None else batch.per_sample_weights[start:end]
@@ -59,7 +81,7 @@ def _eager(spec: Spec, batch: Batch, grad: Tensor, kinds: str) -> list[Tensor]:
         if scale is not None:
             values = values.float().mul_(scale[:, None])
             values = values.masked_fill_(scale[:, None] == 0, 0) if table.masked else values
-        parts.setdefault(feature.table, []).append((ids, values.to(kind.dtype)))
+        parts.setdefault(feature.table, []).append((ids, values.to(dtype)))
 
     grads = []
     for position in sorted(parts):
@@ -68,7 +90,9 @@ def _eager(spec: Spec, batch: Batch, grad: Tensor, kinds: str) -> list[Tensor]:
     return grads
 
 
-table_grads = define_batched("sparse_table_grads(..., Tensor grad, str kinds) -> Tensor[]", _eager, _fake)
+table_grads = define_batched(
+    "sparse_table_grads(..., Tensor grad, str dtypes) -> Tensor[]", _eager, _fake, on_host=True
+)
 
 
 # The sum of two such gradients, in a graph that looks a table up twice. See the lowering of `table_grads`.

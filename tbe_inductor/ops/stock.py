@@ -1,78 +1,33 @@
 """From the arguments of `nn.Embedding` and `nn.EmbeddingBag` to those of `lookup`."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import _compat
-from ..errors import ArgumentTypeError, OffsetsError, ShapeError
+from .. import _compat, launch
+from ..errors import ArgumentTypeError, ShapeError
 from ..meta import Batch
 from ..meta.checks import known
-from ..runtime.ragged import on_device
+from ..runtime.launcher import launcher_for
 from ..spec import INDEX_DTYPES, Spec, dtype_name
-from . import autograd, library
+from . import autograd, library, owners
 
 
-def pack_features(
-    ids: Sequence[Tensor], offsets: Sequence[Tensor | None], bags: Sequence[int], lengths: Sequence[int]
-) -> list[Tensor]:
-    """`[indices, offsets]` of features that have offsets of their own, with or without the last, or bags of one length.
-
-    Features of one form are handled together, so the number of torch calls does not grow with the number of features.
-    """
-    starts, device = [0, *itertools.accumulate(map(Tensor.numel, ids))], ids[0].device
-    sizes = [None if own is None else own.numel() for own in offsets]
-    ends: list[Tensor] = []  # of the bags
-    is_readable = device.type == "cpu" and not torch.compiler.is_compiling()
-    for first, end in _runs(list(zip(bags, sizes, strict=True))):
-        B, size, bounds = bags[first], sizes[first], _column(starts[first : end + 1], device)
-        if known(B == 0) and known(starts[end] > starts[first]):
-            raise OffsetsError(f"A lookup has {starts[end] - starts[first]} ids, but its offsets make no bag of them.")
-        start = bounds[:-1]
-        if size is None:
-            ends.append(
-                torch.addcmul(start, _column(lengths[first:end], device), torch.arange(1, B + 1, device=device))
-            )
-            continue
-        own = torch.cat(offsets[first:end]).view(end - first, size)  # type: ignore[arg-type]
-        if is_readable and size == B > 0 and not any(own[:, 0].tolist()):
-            ends += (own + start).view(-1)[1:], bounds[-1]  # each bag ends where the next starts
-            continue
-        count = bounds.diff(dim=0)
-        own = torch.cat([own, count], dim=1)
-        # A wrong end would hand ids to the neighbouring feature. Spoilt offsets make the lookup raise instead.
-        sound = (own[:, :1] == 0) & (own.narrow(1, B, 1) == count)
-        ends.append(torch.where(sound, own.narrow(1, 1, B) + start, -1))
-    return [torch.cat(list(ids)), torch.cat([ends[0].new_zeros(1), *(part.reshape(-1) for part in ends)])]
+def _eager_pack(ids: Sequence[Tensor], *rest: Any) -> list[Tensor]:
+    return launch.pack(launcher_for(ids[0].device), ids, *rest)
 
 
-def _column(sizes: Sequence[int], device: torch.device) -> Tensor:
-    if torch.compiler.is_compiling():  # they may be symbolic
-        return torch.cat([torch.full((1, 1), size, dtype=torch.int64, device=device) for size in sizes])
-    return on_device(sizes, torch.int64, device)[:, None]
-
-
-def _runs(forms: list[tuple[Any, ...]]) -> list[tuple[int, int]]:
-    symbolic = torch.compiler.is_compiling()
-    keys = list(map(str, forms)) if symbolic else forms  # comparing symbolic sizes would guard on them
-    return list(itertools.pairwise([0, *itertools.accumulate(len(list(run)) for _, run in itertools.groupby(keys))]))
-
-
-def _fake_pack(ids: Sequence[Tensor], offsets: Sequence[Tensor | None], bags: Sequence[int], _: object) -> list[Tensor]:
+def fake_pack(ids: Sequence[Tensor], offsets: Sequence[Tensor | None], bags: Sequence[int], _: object) -> list[Tensor]:
     dtype = torch.int64 if any(own.dtype == torch.int64 for own in ids) else torch.int32
     indices = ids[0].new_empty(torch.sym_sum([own.numel() for own in ids]), dtype=dtype)
     return [indices, ids[0].new_empty(torch.sym_sum([*bags, 1]), dtype=torch.int64)]
 
 
-# These two stay calls in Inductor's output: it would generate a loop for each feature, and take long to compile them.
+# One kernel: for torch's own ops Inductor would generate a loop for each feature, and take long to compile them.
 pack = library.define(
-    "pack(Tensor[] ids, Tensor?[] offsets, SymInt[] bags, SymInt[] lengths) -> Tensor[]", pack_features, _fake_pack
-)
-join_handles = library.define(
-    "join_handles(Tensor[] handles) -> Tensor", torch.stack, lambda handles: handles[0].new_empty(len(handles))
+    "pack(Tensor[] ids, Tensor?[] offsets, SymInt[] bags, SymInt[] lengths) -> Tensor[]", _eager_pack, fake_pack
 )
 
 
@@ -84,7 +39,7 @@ def _look_up(
     spec_text: str,
     weight: Tensor,
     handle: Tensor | None = None,
-    rule: str = "",
+    owner: str = "",
     row_map: Tensor | None = None,
     direct: bool = False,
 ) -> Tensor:
@@ -99,7 +54,7 @@ def _look_up(
         offsets = torch.arange(bags + 1, device=ids.device) * length
     scales = None if per_sample_weights is None else per_sample_weights.reshape(-1).float()
     batch = Batch(ids, offsets, scales, None)
-    tables = [weight], handle, rule, None, None if row_map is None else [row_map]
+    tables = [weight], *owners.join([handle], [owner]), None if row_map is None else [row_map]
     output = (
         autograd.lookup(spec, batch, *tables, direct=True) if direct else library.lookup(*batch, spec_text, *tables)
     )
@@ -135,7 +90,7 @@ def _check(spec: Spec, input: Tensor, offsets: Tensor | None, per_sample_weights
 # One table's lookup, called as the stock module is. It is an op so that it is one node for the patterns to find.
 stock_lookup = library.define(
     "stock_lookup(Tensor input, Tensor? offsets, Tensor? per_sample_weights, bool include_last_offset, str spec, "
-    'Tensor weight, Tensor? handle=None, str rule="", Tensor? row_map=None) -> Tensor',
+    'Tensor weight, Tensor? handle=None, str owner="", Tensor? row_map=None) -> Tensor',
     _look_up,
 )
 

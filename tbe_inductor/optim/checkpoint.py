@@ -16,13 +16,13 @@ FORMAT_VERSION = 1
 
 
 def header(optimizer: "FusedOptimizer") -> dict[str, Any]:
-    for seat in optimizer._roster.seats:
-        seat.state()  # catches up with a table that was moved or replaced
+    for binding in optimizer._tables.bindings:
+        binding.state()  # catches up with a table that was moved or replaced
     return {
         "format_version": FORMAT_VERSION,
         "optimizer": type(optimizer).__name__,
-        "tables": [(seat.name, *seat.weight.shape) for seat in optimizer._roster.seats],
-        "seed": optimizer._roster.seed,
+        "tables": [(binding.name, *binding.weight.shape) for binding in optimizer._tables.bindings],
+        "seed": optimizer._tables.seed,
     }
 
 
@@ -51,7 +51,9 @@ def by_number(optimizer: "FusedOptimizer", stored: Any) -> Any:
     own, numbers = optimizer.state_dict(), {path: number for number, path in enumerate(paths)}
     # It also leaves out the state of a frozen table.
     state = {
-        seat.number: own["state"][seat.number] for seat in optimizer._roster.seats if not seat.weight.requires_grad
+        binding.number: own["state"][binding.number]
+        for binding in optimizer._tables.bindings
+        if not binding.weight.requires_grad
     }
     state.update({numbers[path]: entry for path, entry in stored["state"].items() if path in numbers})
     groups = [{**group, "params": [numbers[path] for path in group["params"]]} for group in stored["param_groups"]]
@@ -80,15 +82,15 @@ def check(optimizer: "FusedOptimizer", stored: Mapping[str, Any]) -> list[tuple[
             raise _refusal(f"an option of its parameter groups is missing or wrong: {error}") from error
 
     pairs = []
-    for seat in optimizer._roster.seats:
-        for key, tensor in own["state"][seat.number].items():
-            found = stored["state"].get(seat.number, {}).get(key)
+    for binding in optimizer._tables.bindings:
+        for key, tensor in own["state"][binding.number].items():
+            found = stored["state"].get(binding.number, {}).get(key)
             if (
                 not isinstance(found, Tensor)
                 or found.is_meta
                 or (found.shape, found.dtype) != (tensor.shape, tensor.dtype)
             ):
-                raise _refusal(f"table {seat.name!r} needs {key!r} as {tensor.dtype} of shape {tuple(tensor.shape)}")
+                raise _refusal(f"table {binding.name!r} needs {key!r} as {tensor.dtype} of shape {tuple(tensor.shape)}")
             pairs.append((tensor, found))
     return pairs
 

@@ -9,17 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from .. import _compat
-from .._compat import distributed
+from .._compat import distributed, engine
 from ..errors import ArgumentTypeError, ConfigError, UsageError
 from ..rules import State
-from ..runtime import faults
-from ..runtime.backward import Submission
+from ..runtime import bounds
 from ..spec import check_choice
-from . import checkpoint, settings
+from . import checkpoint, settings, traced
 from .accumulation import Accumulator
-from .ownership import Seat, as_list, by_weight, find_tables
+from .ownership import TableBinding, as_list, by_weight, find_tables
 from .replicas import refuse_fsdp, refuse_replicas
-from .roster import Roster
+from .tables import OptimizerTables
 from .tracing import check_declarations
 
 
@@ -83,7 +82,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._options = tuple(options)
         self._excluded = find_tables(exclude)
         self._accumulator = None if in_backward else Accumulator()
-        self._roster = Roster(self)
+        self._tables = OptimizerTables(self)
         self._constructed = False
         if distributed.is_being_applied_in_backward(params):
             self._awaits_sharder = True
@@ -92,7 +91,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         super().__init__(
             groups if groups and all(isinstance(g, dict) for g in groups) else [{"params": groups}], options
         )
-        self._roster.take(self._roster.seats)
+        self._tables.take(self._tables.bindings)
         self._constructed = True
 
     def update(self, weight: Tensor, grad: Tensor, state: SimpleNamespace, hyper: SimpleNamespace) -> Tensor:
@@ -115,21 +114,21 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._refuse_unknown(param_group, ["params", "name", "initial_lr", *self._options])
         tables = [table for table in find_tables(param_group["params"]) if table not in self._excluded]
         refuse_fsdp(tables)
-        seats = [Seat(self, len(self.param_groups), tied) for tied in by_weight(tables)]
-        if not seats:
+        bindings = [TableBinding(self, len(self.param_groups), tied) for tied in by_weight(tables)]
+        if not bindings:
             raise ConfigError(f"{type(self).__name__} found no table to train, of a tbe module or a stock one.")
-        taken = {id(seat.weight) for seat in self._roster.seats}
-        if twice := [seat.name for seat in seats if id(seat.weight) in taken]:
+        taken = {id(binding.weight) for binding in self._tables.bindings}
+        if twice := [binding.name for binding in bindings if id(binding.weight) in taken]:
             raise ConfigError(f"The tables {twice} are in two parameter groups. List each table in one.")
-        group = {**self.defaults, **param_group, "params": [seat.weight for seat in seats]}
+        group = {**self.defaults, **param_group, "params": [binding.weight for binding in bindings]}
         shape = settings.read(group, self._options).shape
-        for number, seat in enumerate(seats, len(self._roster.seats)):
-            seat.number = number
-            self._roster.rule(shape, seat.weight)
+        for number, binding in enumerate(bindings, len(self._tables.bindings)):
+            binding.number = number
+            self._tables.rule(shape, binding.weight)
         super().add_param_group(group)
-        self._roster.seats += seats
+        self._tables.bindings += bindings
         if self._constructed:
-            self._roster.take(seats)
+            self._tables.take(bindings)
 
     @staticmethod
     def profile_hook_step(func: Any) -> Any:
@@ -137,35 +136,37 @@ class FusedOptimizer(torch.optim.Optimizer):
         observed = torch.optim.Optimizer.profile_hook_step(func)
 
         @functools.wraps(func)
+        @engine.only_inlined
         def step(self: FusedOptimizer, *args: Any, **kwargs: Any) -> Any:
             return (observed if _compat.is_step_observed(self) else func)(self, *args, **kwargs)
 
         return step
 
-    @torch.compiler.disable
+    @engine.only_inlined
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """With `in_backward=False`, applies the gradients kept since the last step. Otherwise only checks the loop."""
+        if not traced.is_whole_step() or hasattr(self, "found_inf"):
+            return self._step(closure)
+        loss = None if closure is None else torch.enable_grad()(closure)()
+        traced.step(self)
+        return loss
+
+    @engine.only_inlined
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drops the gradients kept by `in_backward=False`."""
+        (traced.zero_grad if traced.is_whole_step() else FusedOptimizer._zero_grad)(self)
+
+    @torch.compiler.disable
+    def _step(self, closure: Callable[[], Any] | None) -> Any:
         # Popped, since GradScaler would leave them behind if this raised, and put back for it to delete if not.
         scaler: dict[str, Any] = {
             name: vars(self).pop(name) for name in ("grad_scale", "found_inf") if name in vars(self)
         }
         loss = None if closure is None else torch.enable_grad()(closure)()
-        if self._awaits_sharder:
-            raise UsageError(
-                f"apply_optimizer_in_backward({type(self).__name__}, ...) takes effect only in a sharder of "
-                "tbe_inductor.interop.torchrec. For a model that is not sharded, construct the optimizer on its module."
-            )
-        refuse_replicas(self._roster.seats)
-        if lost := self._roster.lost:
-            raise UsageError(
-                f"The tables {lost} were released, or a newer optimizer has taken over. Step that one, or use exclude=."
-            )
-        self._roster.refuse_dense_gradients(changed=self._accumulator is None)
+        self._check_step()
+        self._tables.refuse_dense_gradients(changed=self._accumulator is None)
         if self._accumulator is not None:
-            with torch.no_grad():
-                if kept := self._accumulator.ready(**scaler):
-                    self._roster.prepare(kept)()
-            self._accumulator.clear()
+            self._tables.apply_kept(**scaler)
         elif scaler:
             raise UsageError(
                 "GradScaler needs an optimizer constructed with in_backward=False. With in_backward=True, "
@@ -175,12 +176,10 @@ class FusedOptimizer(torch.optim.Optimizer):
         return loss
 
     @torch.compiler.disable
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        """Drops the gradients kept by `in_backward=False`."""
-        if self._accumulator is not None:
-            self._accumulator.clear()
-        for seat in self._roster.with_gradients():
-            seat.tables[0].weight.grad = None
+    def _zero_grad(self) -> None:
+        self._tables.discard_kept()
+        for binding in self._tables.with_gradients():
+            binding.tables[0].weight.grad = None
 
     @torch.compiler.disable
     @torch.no_grad()
@@ -190,16 +189,16 @@ class FusedOptimizer(torch.optim.Optimizer):
             raise UsageError("clip_grad_norm_ needs in_backward=False, as backward() has changed the tables by now.")
         if not max_norm >= 0:
             raise ConfigError(f"max_norm must be 0 or more, not {max_norm}.")
-        limits = {seat: self.param_groups[seat.group]["max_gradient"] for seat in self._roster.seats}
+        limits = {b.number: (b.weight, self.param_groups[b.group]["max_gradient"]) for b in self._tables.bindings}
         return self._accumulator.clip(max_norm, as_list(dense_parameters), limits)
 
     def release(self) -> None:
         """Gives the tables back to autograd, so that they get gradients again. This optimizer is then of no use."""
         self.zero_grad()
-        self._roster.release()
+        self._tables.release()
 
     def state_dict(self) -> dict[str, Any]:
-        faults.synchronise(self._roster.weights())
+        bounds.synchronise(self._tables.weights())
         header = checkpoint.header(self)
         with checkpoint.without_probe(self):
             return {**header, **super().state_dict()}
@@ -211,32 +210,41 @@ class FusedOptimizer(torch.optim.Optimizer):
         state = self.state
         with checkpoint.without_probe(self):
             super().load_state_dict({"state": {}, "param_groups": state_dict["param_groups"]})
-        self.state, self._roster.seed = state, state_dict["seed"]
+        self.state, self._tables.seed = state, state_dict["seed"]
         with torch.no_grad():
             for own, stored in copies:
                 own.copy_(stored)
 
     def __getstate__(self) -> dict[str, Any]:
         # `step` is a scheduler's wrapper around this instance. Rules and plans are good for one process only.
-        own = {k: v for k, v in vars(self).items() if k != "step" and not k.startswith("_optimizer_")}
-        return {**own, "_roster": (self._roster.seats, self._roster.seed), "param_groups": self._groups_without_probe()}
+        own = {k: v for k, v in vars(self).items() if k not in ("step", "_tables") and not k.startswith("_optimizer_")}
+        return {
+            **own,
+            "_roster": (self._tables.bindings, self._tables.seed),
+            "param_groups": self._groups_without_probe(),
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "_roster" in state:  # load_state_dict comes here too
-            self._roster = Roster(self, *state["_roster"])
-            self._roster.take(self._roster.seats)
+            self._tables = OptimizerTables(self, *vars(self).pop("_roster"))
+            self._tables.take(self._tables.bindings)
 
     def _groups_without_probe(self) -> list[dict[str, Any]]:
         with checkpoint.without_probe(self):
             return [{**group, "params": list(group["params"])} for group in self.param_groups]
 
-    def _receive(self, submissions: Sequence[Submission]) -> Callable[[], None]:
-        refuse_replicas(self._roster.seats)
-        self._roster.refuse_dense_gradients(changed=False)
-        if self._accumulator is None:
-            return self._roster.prepare(submissions)
-        return self._accumulator.prepare_keep(submissions, self.param_groups[0])
+    def _check_step(self) -> None:
+        if self._awaits_sharder:
+            raise UsageError(
+                f"apply_optimizer_in_backward({type(self).__name__}, ...) takes effect only in a sharder of "
+                "tbe_inductor.interop.torchrec. For a model that is not sharded, construct the optimizer on its module."
+            )
+        refuse_replicas(self._tables.bindings)
+        if lost := self._tables.lost:
+            raise UsageError(
+                f"The tables {lost} were released, or a newer optimizer has taken over. Step that one, or use exclude=."
+            )
 
     def _refuse_unknown(self, given: Iterable[str], known: Sequence[str]) -> None:
         if unknown := [name for name in given if name not in known]:

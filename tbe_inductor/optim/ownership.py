@@ -18,13 +18,13 @@ if TYPE_CHECKING:
 AnyTable = EmbeddingTable | StockTable
 
 
-class Seat:
-    """One Parameter's place in an optimizer. Tables with tied weights share a seat."""
+class TableBinding:
+    """One Parameter's place in an optimizer. Tables with tied weights share a binding."""
 
     def __init__(self, optimizer: "FusedOptimizer", group: int, tables: list[AnyTable]) -> None:
         self.optimizer, self.group, self.tables = optimizer, group, tables
         self.name, self.weight = tables[0].name, tables[0].weight
-        self.number = 0  # among the optimizer's seats
+        self.number = 0  # among the optimizer's bindings
 
     def is_held(self) -> bool:
         return all(table.owner is self for table in self.tables)
@@ -50,6 +50,9 @@ class Seat:
         for name, shape in shapes.items():
             old, new = state.get(name), empty_table(shape, torch.float32 if shape else torch.int64, self.weight.device)
             state[name] = new.zero_() if old is None or old.is_meta else new.copy_(old)
+
+
+Seat = TableBinding  # pickles of an optimizer may name it so
 
 
 def as_list(modules: Any) -> list[Any]:

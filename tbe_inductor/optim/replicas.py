@@ -10,22 +10,18 @@ from .. import _compat
 from .._compat import distributed
 from ..errors import UsageError
 from ..modules.stock import StockTable
-from .ownership import AnyTable, Seat
+from .ownership import AnyTable, TableBinding
 
 # The parameters that each DistributedDataParallel replicates, by id.
 _replicated: weakref.WeakKeyDictionary[Any, dict[int, Tensor]] = weakref.WeakKeyDictionary()
-# The seats that were alive when the heap was last searched, so that one search serves many optimizers.
-_searched: weakref.WeakSet[Seat] = weakref.WeakSet()
 
 
-def refuse_replicas(seats: Sequence[Seat]) -> None:
+def refuse_replicas(bindings: Sequence[TableBinding]) -> None:
     if not distributed.is_running():
         return
-    if seats and seats[-1] not in _searched:  # a copied or unpickled DDP passes no hook, but its tables have new seats
-        _searched.update([seats[-1], *distributed.search_heap(Seat)])
-    tables = [table for seat in seats if seat.weight.requires_grad for table in seat.tables]
+    tables = [table for binding in bindings if binding.weight.requires_grad for table in binding.tables]
     refuse_fsdp(tables)
-    for ddp in distributed.ddp_modules():
+    for ddp in distributed.ddp_modules:
         if ddp not in _replicated:
             _replicated[ddp] = {id(weight): weight for weight in distributed.replicated_by(ddp)}
         ids = _replicated[ddp]

@@ -1,8 +1,8 @@
 """A parameter group's options, split into numbers that a launch passes and constants that a rule is traced for."""
 
 import functools
-import math
 import numbers
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -88,7 +88,11 @@ def _is_number(value: object) -> bool:
     )
 
 
+def is_valid(option: str, value: float) -> bool:
+    return option not in _LIMITS or (_LIMITS[option][0](value) and value <= sys.float_info.max)
+
+
 def _checked(option: str, value: float) -> float:
-    if option in _LIMITS and not (math.isfinite(value) and _LIMITS[option][0](value)):
+    if not is_valid(option, value):
         raise ConfigError(f"{option} must be {_LIMITS[option][1]}, not {value}.")
     return value

@@ -97,6 +97,6 @@ def _describe(feature: Feature, lookup: layout.Lookup) -> str:
     words = [kind + spec.pooling if feature.is_pooled else "a row for each id"]
     if any(feature in run.features for run in lookup.runs):
         words.append("written into its cat")
-    if feature.table.rule and feature.trains:
+    if feature.table.owner and feature.trains:
         words.append("fused update")
     return "; ".join([", ".join(words), *feature.notes])

@@ -18,7 +18,7 @@ class Table(NamedTuple):
     spec: TableSpec
     sparse: bool = False
     handle: fx.Node | None = None  # these two if a fused optimizer trains it
-    rule: str = ""
+    owner: str = ""
     row_map: fx.Node | None = None
 
 

@@ -36,7 +36,7 @@ def with_pooling(feature: Feature, claimed: Container[fx.Node], effects: Effects
 
 def _obstacle(pooled: Feature, unpooled: Feature, effects: Effects, sizes: Sizes) -> str:
     """What keeps the feature's nodes from becoming one that stands where the last of them does."""
-    first, last, rule = pooled.chain[0], pooled.result, pooled.table.rule
+    first, last, rule = pooled.chain[0], pooled.result, pooled.table.owner.rpartition(":")[2]
     if effects.region[first] != effects.region[last] or effects.writers(pooled.inputs, first, last):
         return "its inputs or the grad mode change before the sum"
     # Only a plain sum hands the gradient on unchanged.

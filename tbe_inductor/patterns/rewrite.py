@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..ops import library, stock
+from ..ops import library, owners, stock
 from ..spec import FeatureSpec, Spec
 from . import nodes
 from .features import Feature, Table
@@ -74,18 +74,12 @@ class Rewriter:
         batch: list[Any] = [self.call(operator.getitem, packed, position) for position in range(2)]
         batch += [self._weights(features), None if by_bag else bags]
         weights, row_maps = [table.weight for table in tables], [table.row_map for table in tables if table.row_map]
-        return self.call(library.lookup, *batch, spec.text, weights, *self._owners(tables), row_maps or None)
+        owned = owners.join([table.handle for table in tables], [table.owner for table in tables])
+        return self.call(library.lookup, *batch, spec.text, weights, *owned, row_maps or None)
 
     def _detached(self, table: Table) -> Table:
         """In a batch it would get a gradient of zeros, where PyTorch gives it none."""
         return Table(self.call(aten.detach.default, table.weight), table.spec, row_map=table.row_map)
-
-    def _owners(self, tables: list[Table]) -> tuple[Any, ...]:
-        handle = next((table.handle for table in tables if table.handle), None)
-        if handle is None:
-            return None, "", None
-        members = self.call(stock.join_handles, [table.handle or handle for table in tables]) if tables[1:] else None
-        return handle, ",".join(table.rule for table in tables), members
 
     def _by_bag(self, feature: Feature, per_id: fx.Node) -> fx.Node:
         """Flattens a tensor that has an element for each id, with the ids of each bag together."""

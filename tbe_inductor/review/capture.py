@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from .._compat import graphs, pytree, rehearsal
+from .._compat import dry_run, graphs, pytree
 from ..errors import ArgumentTypeError
 from ..patterns import batch_lookups
 from ..spec import check_choice
@@ -38,7 +38,7 @@ def kernels(model: nn.Module, *args: Any, target: str = "cuda", **kwargs: Any) -
     # Detached, so that the backward stays out of any graph that made the arguments.
     args, kwargs = pytree.tree_map_only(Tensor, lambda t: t.detach().requires_grad_(t.requires_grad), (args, kwargs))
     inputs, launches = _tensors((args, kwargs)), Launches(_BACKENDS[target])
-    with Undo(model, inputs) as undo, rehearsal.traced(model, _batched) as traced, _Rehearsal(launches, undo):
+    with Undo(model, inputs) as undo, dry_run.traced(model, _batched) as traced, _Rehearsal(launches, undo):
         outputs = [output for output in _tensors(traced(*args, **kwargs)) if output.requires_grad]
         leaves = [tensor for tensor in itertools.chain(model.parameters(), inputs) if tensor.requires_grad]
         if outputs and leaves and torch.is_grad_enabled():
@@ -59,7 +59,7 @@ def listing(texts: dict[str, str], target: str) -> str:
     return "\n\n".join(f"{comment} ==== {name} ===={text}" for name, text in texts.items())
 
 
-class _Rehearsal(rehearsal.Interceptor):
+class _Rehearsal(dry_run.Interceptor):
     """Hands our ops to `launches`, and runs all others."""
 
     def __init__(self, launches: Launches, undo: Undo) -> None:

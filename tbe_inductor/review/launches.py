@@ -1,47 +1,41 @@
 """Which variants the ops of one step launch."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from ..launch import PendingGradient, connected, reading_variant
 from ..meta import Batch
-from ..ops import library, variants
-from ..runtime.backward import Seats, Submission, connected, named_by
-from ..runtime.ragged import concatenate
-from ..runtime.update import Gradient, encode_kinds
+from ..ops import library, stock, training
+from ..rules import GRADIENT
+from ..runtime.backward_queue import named_by
 from ..spec import Spec
-from ..templates import Inputs, Variant
+from ..templates import Inputs, RowType, Variant
 
 
 class Launches:
-    """Stands in for the ops that launch a kernel."""
+    """Stands in for the ops that launch a kernel on tables."""
 
     def __init__(self, backend: str) -> None:
         self.backend = backend
         self._immediate: list[tuple[str, Variant]] = []
-        self._submitted: list[tuple[Gradient, Mapping[Any, Seats]]] = []
+        self._submitted: dict[Any, list[PendingGradient]] = {}
 
     def stand_in(self, op: Any, *args: Any) -> Any:
         """Notes a call of `op`, and returns made-up results of the right shapes."""
-        return self.OPS[op](self, *library.parse(args))
+        return self.OPS[op](self, *(args if op in (training.submit, stock.pack) else library.parse(args)))
 
     def variants(self) -> Iterator[tuple[str, Variant]]:
         """Updates come last: each optimizer launches one for each set of lookups that share tables."""
         yield from self._immediate
-        by_optimizer: dict[Any, list[Submission]] = {}
-        for gradient, shares in self._submitted:
-            gradient = gradient._replace(kinds=_current_kinds(shares))
-            for optimizer, seats in shares.items():
-                by_optimizer.setdefault(optimizer, []).append(Submission(gradient, seats))
-        for optimizer, submissions in by_optimizer.items():
-            for group in connected(submissions):
-                gradients = [submission.gradient for submission in group]
-                dtypes = {gradient.grad.dtype for gradient in gradients}
-                # Gradients that are kept for step(), or concatenated with those of another dtype, become float32.
-                dtype = dtypes.pop() if len(dtypes) == 1 and optimizer._accumulator is None else torch.float32
-                yield "update", self._updating(gradients, dtype)
+        for tables, submitted in self._submitted.items():
+            rules, weights = tables.current_rules(), tables.weights()
+            for gradients in connected(submitted):
+                numbers = {number for gradient in gradients for number in gradient.tables if number is not None}
+                row_types = [RowType(weights[n].shape[1], weights[n].dtype, rules[n]) for n in numbers]
+                yield "update", self._updating(gradients, row_types, is_kept=tables.optimizer._accumulator is not None)
 
     def _lookup(self, spec: Spec, batch: Batch, weights: Sequence[Tensor], *options: Any) -> Tensor:
         output = library.fake_lookup(spec, batch, weights, *options)
@@ -56,44 +50,45 @@ class Launches:
         self._note_reading("weight_grad", spec, batch, weights)
         return torch.zeros_like(batch.indices, dtype=torch.float32)
 
-    def _table_grads(self, spec: Spec, batch: Batch, grad: Tensor, kinds: str) -> list[Tensor]:
-        self._immediate.append(("table_grads", self._updating([Gradient(spec, batch, grad, kinds)], grad.dtype)))
-        tables = library.trained_tables(spec, kinds)
+    def _table_grads(self, spec: Spec, batch: Batch, grad: Tensor, dtypes: str) -> list[Tensor]:
+        tables = library.trained_tables(spec, dtypes)
+        row_types = [RowType(table.dim, dtype, GRADIENT) for table, dtype in tables]
+        self._immediate.append(("table_grads", self._updating([PendingGradient(spec, batch, grad, ())], row_types)))
         return [grad.new_zeros((), dtype=dtype).expand(table.rows, table.dim) for table, dtype in tables]
 
-    def _update(
-        self, spec: Spec, batch: Batch, grad: Tensor, kinds: str, handle: Tensor, members: Tensor | None = None
-    ) -> None:
-        shares = named_by(int(handle))._shares(kinds, () if members is None else tuple(members.tolist()))
-        self._submitted.append((Gradient(spec, batch, grad, kinds), shares))
+    def _submit(self, handle: Tensor, _: object, *arguments: Any) -> None:
+        for gradient in training.gradients_of(*arguments):
+            self._submitted.setdefault(named_by(handle), []).append(gradient)
+
+    def _pack(self, *args: Any) -> list[Tensor]:
+        return [tensor.zero_() for tensor in stock.fake_pack(*args)]
 
     OPS: ClassVar[dict[Any, Callable[..., Any]]] = {
         library.lookup: _lookup,
         library.prefetch: _prefetch,
         library.weight_grad: _weight_grad,
         library.table_grads: _table_grads,
-        library.update: _update,
+        training.submit: _submit,
+        stock.pack: _pack,
     }
 
     def _note_reading(self, op: str, spec: Spec, batch: Batch, weights: Sequence[Tensor]) -> None:
         inputs = Inputs.of(self.backend, batch, spec.output_dtype)
-        self._immediate.append((op, variants.reading(op, spec, (weight.dtype for weight in weights), inputs)))
+        self._immediate.append((op, reading_variant(op, spec, (weight.dtype for weight in weights), inputs)))
 
-    def _updating(self, gradients: Sequence[Gradient], dtype: torch.dtype) -> Variant:
-        batch = gradients[0].batch if len(gradients) == 1 else concatenate([gradient.batch for gradient in gradients])
-        calls = [(gradient.spec, gradient.kinds) for gradient in gradients]
-        return variants.updating(calls, Inputs.of(self.backend, batch, dtype))
-
-
-def _current_kinds(shares: Mapping[Any, Seats]) -> str:
-    """A lookup names the rules of the last update, but a group's options or a table's dtype may have changed since."""
-    shapes = {optimizer: [group.shape for group in optimizer._roster._settings()] for optimizer in shares}
-    dtypes, keys = [], []
-    for claims in zip(*shares.values(), strict=True):
-        dtype, key = torch.float32, ""
-        for seat in filter(None, claims):
-            weight = seat.tables[0].weight
-            dtype, key = weight.dtype, seat.optimizer._roster.rule(shapes[seat.optimizer][seat.group], weight).key
-        dtypes.append(dtype)
-        keys.append(key)
-    return encode_kinds(dtypes, keys)
+    def _updating(
+        self, gradients: Sequence[PendingGradient], row_types: Sequence[RowType], is_kept: bool = False
+    ) -> Variant:
+        dtypes, batches = {gradient.grad.dtype for gradient in gradients}, [gradient.batch for gradient in gradients]
+        # Gradients that are kept for step(), or concatenated with those of another dtype, become float32.
+        inputs = Inputs.of(
+            self.backend, batches[0], dtypes.pop() if len(dtypes) == 1 and not is_kept else torch.float32
+        )
+        if batches[1:]:
+            inputs = inputs._replace(
+                index_dtype=max((batch.indices.dtype for batch in batches), key=lambda dtype: dtype.itemsize),
+                offset_dtype=torch.int64,
+                weighted=any(batch.per_sample_weights is not None for batch in batches),
+                variable_batch=True,
+            )
+        return Variant.of("update", [gradient.spec for gradient in gradients], row_types, inputs)

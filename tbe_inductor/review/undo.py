@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._compat import own_buffers, own_parameters, pytree, rehearsal
+from .._compat import dry_run, own_buffers, own_parameters, pytree
 
 
 class Undo(contextlib.ExitStack):
@@ -24,7 +24,7 @@ class Undo(contextlib.ExitStack):
         self._buffers, self._unsaved = set(map(_memory, buffers)), set(map(_memory, tensors)) - {None}
 
         self.enter_context(torch.random.fork_rng(devices=sorted({t.device.index for t in tensors if t.is_cuda})))
-        self.enter_context(rehearsal.keeping_versions(tensors))
+        self.enter_context(dry_run.keeping_versions(tensors))
         for module in model.modules():
             for entries in (vars(module), own_parameters(module), own_buffers(module)):
                 self.callback(entries.update, dict(entries))
@@ -32,7 +32,7 @@ class Undo(contextlib.ExitStack):
     def before(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         # Batch norm does not declare that it writes to its running statistics.
         undeclared = set(map(_memory, args)) & self._buffers if "_norm" in op.name() else set()
-        for storage in {*map(_memory, pytree.tree_leaves(rehearsal.written_by(op, args, kwargs))), *undeclared}:
+        for storage in {*map(_memory, pytree.tree_leaves(dry_run.written_by(op, args, kwargs))), *undeclared}:
             if storage is not None and storage in self._unsaved:
                 self._unsaved.remove(storage)
                 self.callback(storage.copy_, storage.clone())

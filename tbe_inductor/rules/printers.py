@@ -1,10 +1,9 @@
 """Prints a rule's nodes as statements. The templates supply the inputs and store the results."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
-from ..spec import Epilogue
 from .rule import REDUCTIONS, Node, Rule, Scope
 
 _ARITHMETIC = {"add": "{0} + {1}", "sub": "{0} - {1}", "mul": "{0} * {1}", "div": "{0} / {1}"}
@@ -20,11 +19,11 @@ class Printer:
         self.rule = rule
 
     @classmethod
-    def of_epilogue(cls, epilogue: Epilogue) -> list[str]:
-        """Computes `t<len(epilogue)>` from `values`."""
-        steps = [("input", (), "values"), *epilogue]
+    def of_epilogue(cls, steps: Sequence[tuple[str, tuple[int, ...], str]]) -> list[str]:
+        """Computes the last of `steps` from those that are inputs."""
         nodes = tuple(Node(op, args, Scope.ELEMENT, value) for op, args, value in steps)
-        return cls(Rule("epilogue", (), (), nodes, None, (), False)).statements(range(1, len(nodes)))
+        computed = [position for position, node in enumerate(nodes) if node.op != "input"]
+        return cls(Rule("epilogue", (), (), nodes, None, (), False)).statements(computed)
 
     def name(self, position: int) -> str:
         node = self.rule.nodes[position]

@@ -8,7 +8,7 @@ import functools
 import math
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -17,12 +17,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .. import _compat
 from ..errors import UsageError
-from ..memory import wait_for_gpu
+from ..memory import pin, wait_for_gpu
 from ..meta import check_table
-from ..spec import TableSpec, home_slot
+from ..spec import Spec, TableSpec, home_slot
 from ..templates import WAYS, CacheRecord
-from .plan import alignment
-from .ragged import on_device
+from .launcher import alignment
 
 STATS = ("hits", "misses", "evictions")
 
@@ -45,8 +44,8 @@ class RowCache:
         self.counts = self.tags.new_zeros(len(weight) if table.cache_policy == "lfu" else 0)
         self.copies = self.tags.new_empty(sets, slots // sets, weight.shape[1], dtype=weight.dtype)
         addresses = map(Tensor.data_ptr, (self.tags, self.ranks, self.counts, self.copies))
-        record = (sets, slots // sets, self.copies[0, 0].nbytes, *addresses, False, 0, 0, 0)
-        self.record = on_device(CacheRecord._make(record), torch.int64, device)
+        record = (sets, slots // sets, self.copies[0, 0].nbytes, *addresses, False, 0, 0, 0, 0)
+        self.record = torch.tensor(CacheRecord._make(record), dtype=torch.int64, device=device)
         self.address = self.record.data_ptr()
         self.last_use: Any = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
 
@@ -67,7 +66,7 @@ class RowCache:
                 "back over it. Call table_weights() after the last lookup, and repeat the write."
             )
 
-    def soil(self, dirty: bool = True) -> None:
+    def mark_dirty(self, dirty: bool = True) -> None:
         """Until the next flush, an evicted row is written back."""
         if dirty != self.dirty:
             self.dirty = dirty
@@ -81,7 +80,7 @@ class RowCache:
                 rows = tags[:, : copies.shape[1]]
                 # The table's values do not change, so its version must not.
                 weight.data[rows[rows != -1].cpu().long() & 0xFFFFFFFF] = copies[rows != -1].cpu()
-            self.soil(False)
+            self.mark_dirty(False)
         if empty:
             self.tags.fill_(-1)
             self.ranks.zero_()
@@ -110,6 +109,15 @@ def of(table: TableSpec, weight: Tensor, device: torch.device) -> RowCache:
         )
 
 
+def reach_host(spec: Spec, weights: Sequence[Tensor], device: torch.device) -> dict[int, RowCache]:
+    """Pins the tables that are in host memory, and gives the caches of those that have one, by their position."""
+    if len(weights) != len(spec.tables):
+        return {}  # for `check_tables` to refuse
+    for i in spec.hosted:
+        pin(weights[i], device)
+    return {i: of(spec.tables[i], weights[i], device) for i in spec.hosted if spec.tables[i].placement == "cached"}
+
+
 def total_stats(weights: Iterable[Tensor]) -> dict[str, int]:
     found = [cache.stats() for cache in dict.fromkeys(map(find, weights)) if cache]
     return {key: sum(stats[key] for stats in found) for key in STATS}
@@ -134,7 +142,7 @@ def in_turn(caches: Collection[RowCache], work: Callable[[], Any]) -> Any:
                 cache.last_use = event
 
 
-def settle(weight: Tensor, empty: bool = False) -> None:
+def write_back(weight: Tensor, empty: bool = False) -> None:
     """Makes a table in host memory current, for the host to read or, with `empty`, to write."""
     if torch.compiler.is_dynamo_compiling():
         raise UsageError("A table in host memory cannot be made current inside a compiled graph. Read it outside.")
@@ -149,7 +157,7 @@ def drop(weight: Tensor) -> None:
     """Gives the cache's memory back."""
     with _lock:
         if find(weight):
-            settle(weight)
+            write_back(weight)
             del _caches[weight.untyped_storage()][_key(weight)]
             _note_drop()
 
@@ -159,7 +167,7 @@ def overwrite(weight: Tensor, rows: Tensor, values: Tensor) -> None:
     cache = find(weight)
 
     def write() -> None:
-        settle(weight)
+        write_back(weight)
         weight[rows] = values
         if cache:
             cache.version, wanted = _compat.version(weight), rows.to(cache.tags.device)

@@ -8,25 +8,14 @@ import platform
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import torch
 
 from .. import _compat
 from ..errors import SetupError
-from ..meta import Batch
-from ..templates import Inputs, Variant, cpp_types, render
-
-
-class Kernel(NamedTuple):
-    """A kernel that a compiled graph brings along. It is launched only if the call is one of its variant."""
-
-    backend: str
-    variant_key: str
-    function: Callable[..., None]
-
+from ..templates import Helper, Variant, cpp_types, render
 
 _CPU = torch.device("cpu")
 backend_setting = _compat.environment_reader("TBE_BACKEND")
@@ -45,10 +34,6 @@ def backend_for(device: torch.device) -> str:
     if backend == "triton" and os.environ.get("TRITON_INTERPRET") != "1":
         raise SetupError("TBE_BACKEND=triton runs CPU tensors in Triton's interpreter. Set TRITON_INTERPRET=1 too.")
     return backend
-
-
-def inputs_of(kernel: Kernel | None, batch: Batch, dense_dtype: torch.dtype) -> Inputs:
-    return Inputs.of(kernel.backend if kernel else backend_for(batch.indices.device), batch, dense_dtype)
 
 
 def require_cpp_toolchain() -> None:
@@ -75,17 +60,14 @@ def cpu_stamp() -> str:
     return f"// For CPU {hashlib.sha256(cpu.encode()).hexdigest()[:12]}\n"
 
 
-def load_triton(source: str) -> Callable[..., None]:
-    return _compat.load_python(source).kernel
-
-
 @functools.cache
-def load(variant: Variant) -> Callable[..., None]:
-    if variant.inputs.backend == "triton":
-        return load_triton(render(variant))
+def load(source: Variant | Helper) -> Any:
+    """The C++ function, or the module of Triton kernels."""
+    if source.backend == "triton":
+        return _compat.load_python(render(source))
     require_cpp_toolchain()
     try:
-        return _compat.load_cpp(cpp_types(variant), render(variant) + cpu_stamp())
+        return _compat.load_cpp(cpp_types(source), render(source) + cpu_stamp())
     except _compat.CppCompileError as error:
         if Path(sysconfig.get_path("include"), "Python.h").exists():
             raise

@@ -1,103 +1,130 @@
-"""Launches the kernels that read tables. With no `kernel` given, the variant that is called for is compiled."""
+"""Eager calls that read tables.
 
-import itertools
-from collections.abc import Sequence
+A call that differs from an earlier one only in its batch's sizes and values is compared with it in C++. That matters
+because a model empties the CPU's caches between two lookups, and Python then takes a microsecond for each object.
+"""
+
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _compat
-from ..errors import UsageError
-from ..memory import prepare_output
-from ..meta import Batch, output_shape
+from ..errors import ShapeError
+from ..launch import LookupPlan, reading_variant
+from ..memory import gather_pages
+from ..meta import Batch, check_batch, check_sizes, check_tables, device_of, output_shape
 from ..spec import Spec
-from . import cache, calls, faults, overlap, passes
-from .loader import Kernel
-from .plan import with_adjacent_columns
+from ..templates import Helper, Inputs
+from . import bounds, cache, loader
+from .launcher import launcher_for
 
-_Caches = Sequence[cache.RowCache]
-_clock = itertools.count(1)  # by which a cache tells how long ago a row was used
+_MOST_PLANS = 1024
+_address = operator.attrgetter("address")
+Caches = dict[int, cache.RowCache]
 
-
-def lookup(
-    kernel: Kernel | None,
-    spec: Spec,
-    batch: Batch,
-    weights: Sequence[Tensor],
-    output: Tensor | None = None,
-    row_maps: Sequence[Tensor] = (),
-) -> Tensor:
-    if kernel is not None and _compat.in_dual_level():
-        raise UsageError(
-            "A compiled graph would drop the tangents of its inputs. Use forward-mode AD on the uncompiled module, "
-            "or compile a function that has the torch.func.jvp call inside it."
-        )
-    return launch_lookup(*calls.check("lookup", kernel, spec, batch, weights, row_maps), batch, weights, output)
+# Several for each key, as a guard tells dtypes and grad modes apart, and an address can be reused for another shape.
+plan_cache: dict[Hashable, tuple["GuardedPlan", ...]] = {}
 
 
-def launch_lookup(
-    checked: calls.Checked, caches: _Caches, batch: Batch, weights: Sequence[Tensor], output: Tensor | None = None
-) -> Tensor:
-    """The second half of `lookup`."""
-    spec, plan, first = checked.spec, checked.plan, weights[0]
-    if (task := _compat.backward_task()) is not None:
-        passes.note_recomputation(spec, task)
-    if checked.cpp_function is None:
-        if output is None:
-            output = torch.empty(output_shape(spec, batch), dtype=spec.output_dtype, device=plan.device)
-        prepare_output(output)
-        _launch(checked, caches, batch, first, output)
-        if checked.variant.inputs.backend == "triton":
-            overlap.after_lookup(spec, weights, batch)
-        return output
+class GuardedPlan(LookupPlan):
+    """The plan of all calls that pass its two guards."""
+
+    def __init__(
+        self, op: str, spec: Spec, batch: Batch, weights: Sequence[Tensor], row_maps: Sequence[Tensor], caches: Caches
+    ) -> None:
+        device = device_of(spec, batch, weights)
+        check_tables(spec, weights, row_maps, device)
+        check_batch(spec, batch, device)
+        for table, weight in zip(spec.tables, weights, strict=True):
+            if table.format and weight.data_ptr() % 4:
+                raise ShapeError(f"Table {table.name!r} must start at a multiple of 4 bytes. Call .clone() on it.")
+            if isinstance(weight, torch.nn.Parameter) or table.format:  # others may be computed anew for each call
+                gather_pages(weight)
+        launcher = launcher_for(device)
+        inputs = Inputs.of(launcher.backend, batch, spec.output_dtype)
+        variant = reading_variant(op, spec, [weight.dtype for weight in weights], inputs)
+        super().__init__(launcher, variant, spec, weights, row_maps, {i: own.record for i, own in caches.items()})
+        self.fits_batch = _compat.tensor_guard(vectors_of(batch), any_size=True)
+        self.fits_tables = _compat.tensor_guard([*weights, *row_maps])
+        is_common = inputs.backend == "cpp" and not inputs.variable_batch and not caches and op == "lookup"
+        self.cpp_function = loader.load(variant) if is_common else None
+        self.routes: dict[
+            str, Any
+        ] = {}  # autograd's, by the tables' owners; the guard holds all else that decides them
+
+
+def vectors_of(batch: Batch) -> Any:
+    return batch[: 2 if batch.per_sample_weights is None else 3]
+
+
+def plan_for(
+    op: str, spec: Spec, batch: Batch, weights: Sequence[Tensor], row_maps: Sequence[Tensor]
+) -> tuple[GuardedPlan, Caches]:
+    """Raises unless the call is valid, as far as that shows without reading a tensor. Also gives its tables' caches."""
+    caches = cache.reach_host(spec, weights, batch.indices.device) if spec.hosted else {}
+    vectors, tables = vectors_of(batch), tuple(weights) + tuple(row_maps)
+    addresses = tuple(map(Tensor.data_ptr, tables)), tuple(map(_address, caches.values()))
+    key = op, spec, loader.backend_setting(), len(vectors), batch.batch_sizes is None, len(weights), addresses
+    for plan in plan_cache.get(key, ()):
+        if plan.fits_batch(*vectors) and plan.fits_tables(*tables):
+            check_sizes(spec, *batch.sizes())
+            return plan, caches
+    plan = GuardedPlan(op, spec, batch, weights, row_maps, caches)
+    if len(plan_cache) >= _MOST_PLANS:
+        plan_cache.clear()
+    plan_cache[key] = (plan, *plan_cache.get(key, ())[:15])
+    return plan, caches
+
+
+def lookup(spec: Spec, batch: Batch, weights: Sequence[Tensor], row_maps: Sequence[Tensor] = ()) -> Tensor:
+    return run_lookup(*plan_for("lookup", spec, batch, weights, row_maps), batch, weights[0])
+
+
+def run_lookup(plan: GuardedPlan, caches: Caches, batch: Batch, first_table: Tensor) -> Tensor:
+    shape = output_shape(plan.spec, batch)
+    if plan.cpp_function is None:
+        return _reporting(plan, caches, first_table, lambda errors: plan.look_up(batch, shape, errors))
 
     # The commonest call, spelt out: the general way above costs more than a small lookup.
-    if output is None:
-        rows, width = output_shape(spec, batch)
-        output = _compat.empty_on_cpu((rows, width), (width, 1), spec.output_dtype)
-    prepare_output(output)
-    torch.get_num_threads()  # in a new thread, this is what applies torch's thread count to OpenMP
-    vectors, record = map(Tensor.contiguous, calls.vectors_of(batch)), faults.record_for(output)
-    bags, N = batch.offsets.numel() - 1, batch.indices.numel()
-    checked.cpp_function(plan.features, *vectors, output, record, plan.T, bags, N, output.stride(0))
-    if found := faults.take():
-        faults.log_of(spec, first, output).report(found)
+    output, errors = _compat.empty_on_cpu(shape, (shape[1], 1), plan.spec.output_dtype), bounds.of_thread
+    vectors, bags, N = map(Tensor.contiguous, vectors_of(batch)), batch.offsets.numel() - 1, batch.indices.numel()
+    plan.cpp_function(plan.features, *vectors, output, errors.record, plan.T, bags, N, shape[1])
+    if errors.fields != bounds.NONE:
+        bounds.report(plan.spec, errors.fields, first_table)
     return output
 
 
-def prefetch(
-    kernel: Kernel | None, spec: Spec, batch: Batch, weights: Sequence[Tensor], row_maps: Sequence[Tensor] = ()
-) -> None:
-    checked, caches = calls.check("prefetch", kernel, spec, batch, weights, row_maps)
+def prefetch(spec: Spec, batch: Batch, weights: Sequence[Tensor], row_maps: Sequence[Tensor] = ()) -> None:
+    plan, caches = plan_for("prefetch", spec, batch, weights, row_maps)
     if caches:
-        _launch(checked, caches, batch, weights[0], batch.indices)
+        _reporting(plan, caches, weights[0], lambda errors: plan.prefetch(batch, errors))
 
 
 def weight_grad(
-    kernel: Kernel | None,
-    spec: Spec,
-    batch: Batch,
-    weights: Sequence[Tensor],
-    grad: Tensor,
-    output: Tensor,
-    row_maps: Sequence[Tensor] = (),
-) -> None:
-    checked, caches = calls.check("weight_grad", kernel, spec, batch, weights, row_maps)
-    grad, record = with_adjacent_columns(grad), faults.record_for(grad)
-    launch = checked.plan.bind(kernel, checked.variant, (batch,), batch, grad, grad=grad, output=output, faults=record)
-    cache.in_turn(caches, launch)
-    faults.raise_after_backward(record, [spec])
+    spec: Spec, batch: Batch, weights: Sequence[Tensor], grad: Tensor, row_maps: Sequence[Tensor]
+) -> Tensor:
+    plan, caches = plan_for("weight_grad", spec, batch, weights, row_maps)
+    errors = plan.launcher.errors()
+    output = cache.in_turn(caches.values(), lambda: plan.weight_grad(batch, grad, errors))
+    if not bounds.is_asynchronous(grad.device) and any(found := errors.tolist()):
+        bounds.report_backward([spec], found)
+    return output
 
 
-def _launch(checked: calls.Checked, caches: _Caches, batch: Batch, first: Tensor, output: Tensor) -> None:
-    """Launches a kernel that is the first to see its batch, and so is the one to report its faults."""
-    log = faults.log_of(checked.spec, first, output) if faults.is_asynchronous(output) else None
-    record = log.before_launch() if log else faults.record_for(output)
-    launch = checked.plan.bind(
-        checked.kernel, checked.variant, (batch,), batch, output, output=output, faults=record, now=next(_clock)
-    )
-    cache.in_turn(caches, launch)
+def _reporting(plan: GuardedPlan, caches: Caches, first_table: Tensor, launch: Callable[[Tensor], Any]) -> Any:
+    """Launches a kernel that is the first to see its batch, and so is the one to report its errors."""
+    launcher = plan.launcher
+    log = bounds.log_of(plan.spec, launcher.device) if bounds.is_asynchronous(launcher.device) else None
+    if log and log.fields[0]:
+        log.take()
+    errors = launcher.errors()
+    result = cache.in_turn(caches.values(), lambda: launch(errors))
     if log:
-        log.after_launch()
-    elif found := faults.take():
-        faults.log_of(checked.spec, first, output).report(found)
+        arguments = {"errors": errors, "features": plan.features, "log_address": log.address}
+        launcher.run(Helper("log_errors", "triton"), arguments, [])
+    elif any(found := errors.tolist()):
+        bounds.report(plan.spec, found, first_table)
+    return result

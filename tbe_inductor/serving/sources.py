@@ -41,7 +41,7 @@ def find_sources(model: nn.Module) -> list[Source]:
     for path, lookup in float_lookups(model):
         modules, specs = _compat.submodules(lookup.tables).values(), Spec.parse(lookup._spec_text).tables
         for module, spec in zip(modules, specs, strict=True):
-            module.settle()
+            module.write_back()
             sources.append(Source(table_name(path, spec.name), module, spec, module.weight, module.device))
     for path, module in model.named_modules():
         if isinstance(module, Stock) and not isinstance(module, QuantizedStock):

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..errors import ArgumentTypeError, IdError, QuantizationError, ShapeError
 from ..memory import empty_table
 from ..modules.placement import PlacedTable
-from ..runtime import cache, faults
+from ..runtime import bounds, cache
 from ..spec import FORMATS, INDEX_DTYPES, TableSpec, check_choice
 from . import checkpoint, formats, pruning
 
@@ -140,7 +140,7 @@ class QuantizedTable(PlacedTable):
                     f"Row {part.start + int((~sound).nonzero()[0])} for {name} holds NaN, or a number beyond its "
                     "format's range. Check the layout, or repair the row. The table was not changed."
                 )
-        self.settle(empty=True)
+        self.write_back(empty=True)
         for part in self.chunks(len(rows)):
             self.weight[part] = converted(part)
 
@@ -191,7 +191,7 @@ class QuantizedTable(PlacedTable):
         return pruning.build(len(remapping), ids, remapping[ids].long()).to(self.device), max(high, 0) + 1
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        faults.synchronise([self.weight])
+        bounds.synchronise([self.weight])
         destination.update({prefix + key: value for key, value in checkpoint.header(self.spec).items()})
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
@@ -207,7 +207,7 @@ class QuantizedTable(PlacedTable):
         assigned = metadata.get("assign_to_params_buffers", False)
         if self.weight.is_meta and not assigned:
             raise checkpoint.refusal(f"table {self.spec.name!r} has no memory to copy into. Pass assign=True")
-        self.settle(empty=True)
+        self.write_back(empty=True)
         if not assigned:
             own = self.weight if self.weight.shape == weight.shape else self._allocate(len(weight))
             with torch.inference_mode():

@@ -1,6 +1,6 @@
 """The rows of int64 that host and kernels exchange. Both back ends generate their declarations from these.
 
-Sizes and addresses travel here and not in the text, so a kernel depends on the kinds of table, not on their number.
+Sizes and addresses travel here and not in the text, so a kernel depends on the row_types of table, not on their number.
 """
 
 from typing import NamedTuple
@@ -11,7 +11,7 @@ WAYS = 32  # a warp compares a set's tags at once, and they fill one line of a G
 class FeatureRecord(NamedTuple):
     weights: int  # the table's address
     rows: int
-    kind: int  # position in Variant.kinds; -1 leaves the feature alone
+    row_type: int  # position in Variant.row_types; -1 leaves the feature alone
     column: int  # where the feature starts in a row of pooled output
     padding_idx: int  # the id that is left out of its bag; -1 if there is none
     untrained_idx: int  # the id whose row is never updated; -1 if there is none
@@ -37,6 +37,7 @@ class CacheRecord(NamedTuple):
     counts: int  # of each stored row's int32 number of uses; 0 under LRU
     copies: int  # of the rows
     dirty: int  # whether any of those may be newer than the table's
+    clock: int  # advances at every admission
     hits: int
     misses: int
     evictions: int
@@ -46,11 +47,38 @@ class TableRecord(NamedTuple):
     """What an update needs beyond the features. The addresses of the optimizer's state tensors follow it."""
 
     step: int  # the address of the table's update count
-    seed: int
-    first_row: int  # numbers the rows of all tables in one sequence, kind by kind
+    seed: int  # the address of its seed, if it is rounded stochastically
+    first_hyper: int  # where its hyperparameters start, among those of the launch
+    first_row: int  # numbers the rows of all tables in one sequence, type by type
 
 
-class Faults(NamedTuple):
+class BlockRecord(NamedTuple):
+    """With variable batch sizes: the bags of one feature and rank."""
+
+    t: int
+    feature_start: int  # the first bag of feature t
+    start: int  # the block's first bag
+    bags: int
+    output_start: int  # where that bag lies in the output, or in its gradient
+    output_stride: int
+
+
+class PieceRecord(NamedTuple):
+    """Ids that are packed with others into one batch. Their tensors are read where they lie."""
+
+    ids: int  # an address
+    id_bytes: int
+    id_stride: int  # in bytes
+    count: int
+    offsets: int  # an address; 0 if every bag has `length` ids
+    offset_bytes: int
+    offset_stride: int
+    entries: int  # of those offsets: `bags`, or one more
+    bags: int
+    length: int
+
+
+class BoundsErrors(NamedTuple):
     """What a kernel found wrong with its batch. All zero if nothing was."""
 
     bad_offsets: int  # nonzero if any
@@ -63,3 +91,10 @@ class Faults(NamedTuple):
     id_position: int
     id_value: int
     id_feature: int
+
+
+class LogHeader(NamedTuple):
+    """Starts the pinned memory in which a GPU leaves a `BoundsErrors` for the host."""
+
+    table: int  # the address of the first table of the lookup that found them; 0 while the log is empty
+    warned: int  # whether bad ids have had their one warning

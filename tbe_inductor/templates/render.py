@@ -1,18 +1,22 @@
-"""Renders a variant's kernel from the Jinja files in `cpp/` and `triton/`."""
+"""Renders a kernel's text from the Jinja files in `cpp/` and `triton/`."""
 
+import ast
 import functools
 import hashlib
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import jinja2
 import torch
 
 from ..rules.printers import CppPrinter, TritonPrinter
-from ..spec import dtype_name
-from .records import WAYS, CacheRecord, Faults, FeatureRecord, TableRecord
-from .variant import Variant
+from ..spec import MAX_IDS, dtype_name
+from . import records
+from .variant import CHUNK, IN_FLIGHT, SCAN, Helper, Variant
 
-_CPP_TYPES = {
+CPP_TYPES = {
+    torch.bool: "bool",
     torch.uint8: "uint8_t",
     torch.int32: "int32_t",
     torch.int64: "int64_t",
@@ -23,52 +27,60 @@ _CPP_TYPES = {
 }
 _CPP_FORMATS = {"fp8": "Float8", "int8": "Codes<8>", "int4": "Codes<4>", "int2": "Codes<2>"}
 
-environment = jinja2.Environment(
+_environment = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent),
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
     keep_trailing_newline=True,
 )
-environment.filters.update(
-    cpp=_CPP_TYPES.__getitem__,
-    cpp_weight=lambda kind: _CPP_FORMATS[kind.format] if kind.format else _CPP_TYPES[kind.dtype],
+_environment.filters.update(
+    cpp=CPP_TYPES.__getitem__,
+    cpp_weight=lambda row_type: _CPP_FORMATS[row_type.format] if row_type.format else CPP_TYPES[row_type.dtype],
     name=dtype_name,
-    power_of_two=lambda n: 1 << (n - 1).bit_length(),
 )
-environment.globals.update(
-    WAYS=WAYS, CacheRecord=CacheRecord, Faults=Faults, FeatureRecord=FeatureRecord, TableRecord=TableRecord
-)
+_environment.globals.update(vars(records), SCAN=SCAN, CHUNK=CHUNK, IN_FLIGHT=IN_FLIGHT, MAX_IDS=MAX_IDS)
+
+
+class Entry(NamedTuple):
+    """What Inductor writes of a Triton lookup, so that it can fuse the work that follows into the stores."""
+
+    header: str  # in place of the kernel's signature
+    store_output: Callable[..., str] | None  # (indices, values, mask, indentation, shape); None for a plain store
 
 
 @functools.cache
-def render(variant: Variant) -> str:
-    """The source of a module whose function `kernel` takes `variant.parameters`."""
-    cpp = variant.inputs.backend == "cpp"
-    op = "gather" if variant.op == "lookup" and not variant.pooled else variant.op
-    template = environment.get_template(f"cpp/{op}.cpp.jinja" if cpp else f"triton/{op}.py.jinja")
-    printer = CppPrinter if cpp else TritonPrinter
-    return "\n" + template.render(
-        **vars(variant),
-        **variant.inputs._asdict(),
-        variant=variant,
-        summary=_summary(variant),
-        signature=[f"{ctype} {name}" for ctype, name in zip(cpp_types(variant), variant.parameters, strict=True)],
-        scaled=variant.mean or variant.inputs.weighted,
-        formats={kind.format for kind in variant.kinds} - {""},
-        coded=any(kind.format.startswith("int") for kind in variant.kinds),
-        requantizes=variant.inputs.dense_dtype == torch.uint8,
-        printers=list(map(printer, variant.rules)),
-        epilogue_lines=printer.of_epilogue(variant.epilogue),
-        measures=any(rule.new_weight is None for rule in variant.rules),
-        stochastic=any(rule.stochastic_rounding for rule in variant.rules),
-    )
+def render(source: Variant | Helper) -> str:
+    """C++ that defines the function `kernel`, or a Python module of Triton kernels that are called `<name>_kernel`."""
+    return render_with(source, None)
 
 
-def cpp_types(variant: Variant) -> list[str]:
+def render_with(source: Variant | Helper, entry: Entry | None) -> str:
+    cpp, op, context = source.backend == "cpp", source.op, {}
+    if isinstance(source, Variant):
+        op, context = "gather" if op == "lookup" and not source.pooled else op, _context(source)
+    signature = [f"{ctype} {name}" for ctype, name in zip(cpp_types(source), source.parameters, strict=True)]
+    template = _environment.get_template(f"cpp/{op}.cpp.jinja" if cpp else f"triton/{op}.py.jinja")
+    return "\n" + template.render(context, signature=signature, parameters=source.parameters, entry=entry)
+
+
+@functools.cache
+def triton_parameters(source: Variant | Helper, kernel: str) -> list[str]:
+    """The signature of one of a Triton text's kernels."""
+    functions = {node.name: node for node in ast.parse(render(source)).body if isinstance(node, ast.FunctionDef)}
+    return [argument.arg for argument in functions[kernel].args.args]
+
+
+def render_host(in_python: bool) -> str:
+    """The checks and errors of Inductor's C++ wrapper, under `torch.compile` or else in a package."""
+    return _environment.get_template("cpp/host.h.jinja").render(in_python=in_python)
+
+
+def cpp_types(source: Variant | Helper) -> list[str]:
+    written = ("output", "errors") if isinstance(source, Variant) else ("records", "row_offsets", "indices", "offsets")
     return [
-        "int64_t" if dtype is None else f"{'' if name in ('output', 'faults') else 'const '}{_CPP_TYPES[dtype]}*"
-        for name, dtype in variant.parameters.items()
+        "int64_t" if dtype is None else f"{'' if name in written else 'const '}{CPP_TYPES[dtype]}*"
+        for name, dtype in source.parameters.items()
     ]
 
 
@@ -78,6 +90,25 @@ def digest() -> str:
     package = Path(__file__).parent.parent
     files = sorted(path for path in package.rglob("*") if path.suffix in (".py", ".jinja"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+
+def _context(variant: Variant) -> dict[str, Any]:
+    printer, epilogue = CppPrinter if variant.backend == "cpp" else TritonPrinter, variant.inputs.epilogue
+    return dict(
+        vars(variant),
+        **variant.inputs._asdict(),
+        variant=variant,
+        summary=_summary(variant),
+        scaled=variant.scaled,
+        formats={row_type.format for row_type in variant.row_types} - {""},
+        coded=any(row_type.format.startswith("int") for row_type in variant.row_types),
+        requantizes=variant.inputs.output_dtype == torch.uint8,
+        printers=list(map(printer, variant.rules)),
+        operands=epilogue.operands if epilogue else (),
+        epilogue_lines=printer.of_epilogue(epilogue.steps[: epilogue.result + 1]) if epilogue else (),
+        measures=any(rule.new_weight is None for rule in variant.rules),
+        stochastic=any(rule.stochastic_rounding for rule in variant.rules),
+    )
 
 
 def _summary(variant: Variant) -> list[str]:
@@ -91,8 +122,8 @@ def _summary(variant: Variant) -> list[str]:
         "masks": variant.masked,
         "pruned rows": variant.pruned,
         "cached rows": variant.cached,
-        "an epilogue": variant.epilogue,
-        "variable batch sizes": inputs.ragged,
+        "an epilogue": inputs.epilogue,
+        "variable batch sizes": inputs.variable_batch,
         f"bounds_check={variant.bounds_check}": True,
     }
     return [
@@ -100,10 +131,10 @@ def _summary(variant: Variant) -> list[str]:
         *(
             f"  tables: {format or dtype_name(dtype)} rows of width {dim}"
             + (f", updated by {rule.name}" if rule else "")
-            for dim, dtype, rule, format in variant.kinds
+            for dim, dtype, rule, format in variant.row_types
         ),
         f"  {dtype_name(inputs.index_dtype)} ids, {dtype_name(inputs.offset_dtype)} offsets, "
-        f"{dtype_name(inputs.dense_dtype)} {'output' if variant.op == 'lookup' else 'gradient'}",
+        f"{dtype_name(inputs.output_dtype)} {'output' if variant.op == 'lookup' else 'gradient'}",
         "  " + ", ".join(option for option, on in options.items() if on),
         "T features, B bags per feature, N ids in all, rows D wide.",
     ]

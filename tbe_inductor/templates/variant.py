@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import hashlib
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -10,11 +9,19 @@ import torch
 
 from ..meta import Batch, info_B_num_bits
 from ..rules import Rule
-from ..spec import Epilogue, Spec, TableSpec, dtype_name
+from ..spec import Spec, TableSpec, dtype_name
+
+SCAN = 128  # ids that a Triton program takes at a time when it reads no rows
+CHUNK = 64  # sorted ids whose gradients one program sums ahead, if they are all one row's
+IN_FLIGHT = 1024  # elements of rows that a program loads before it uses any
+ARGUMENTS = 32  # addresses, and as many sizes, that one call of the C++ `describe` takes
+
+# A kernel's signature: a tensor's dtype by its name, or None for an integer.
+Parameters = dict[str, torch.dtype | None]
 
 
-class Kind(NamedTuple):
-    """Tables of one kind share one body of code."""
+class RowType(NamedTuple):
+    """Tables of one type share one body of code."""
 
     dim: int
     dtype: torch.dtype
@@ -22,15 +29,45 @@ class Kind(NamedTuple):
     format: str = ""  # of uint8 rows that have to be decoded
 
     @staticmethod
-    def reading(table: TableSpec, dtype: torch.dtype) -> "Kind":
-        """The kind that reads `table` from a tensor of `dtype`. fp32 and fp16 rows are those of a float table."""
+    def reading(table: TableSpec, dtype: torch.dtype) -> "RowType":
+        """The type that reads `table` from a tensor of `dtype`. fp32 and fp16 rows are those of a float table."""
         plain = {"": dtype, "fp32": torch.float32, "fp16": torch.float16}.get(table.format)
-        return Kind(table.dim, plain) if plain else Kind(table.dim, torch.uint8, format=table.format)
+        return RowType(table.dim, plain) if plain else RowType(table.dim, torch.uint8, format=table.format)
+
+    @property
+    def columns(self) -> int:
+        """Of a Triton tile that holds whole rows."""
+        return 1 << (self.dim - 1).bit_length()
+
+    @property
+    def tile_columns(self) -> int:
+        """That a Triton lookup reads at a time. A byte holds up to four codes."""
+        return min(max(self.columns, 4 if self.format else 1), 128)
+
+    @property
+    def runs_per_program(self) -> int:
+        """The rows that one program of a Triton update owns."""
+        return min(max((256 if self.dim % 4 else 512) // self.columns, 1), 16)
 
 
-def sort_kinds(kinds: Iterable[Kind]) -> tuple[Kind, ...]:
-    """The distinct kinds, in the order in which a kernel numbers them: widest last."""
-    return tuple(sorted(set(kinds), key=lambda k: (k.dim, k.format or dtype_name(k.dtype), k.rule and k.rule.key)))
+def sort_row_types(row_types: Iterable[RowType]) -> tuple[RowType, ...]:
+    """The distinct types, in the order in which a kernel numbers them: widest last."""
+    return tuple(sorted(set(row_types), key=lambda t: (t.dim, t.format or dtype_name(t.dtype), t.rule and t.rule.key)))
+
+
+class Operand(NamedTuple):
+    """A tensor that an epilogue reads. Its strides from row to row and from feature to feature are arguments."""
+
+    dtype: torch.dtype
+    varies_by: str  # within one feature's row: "nothing", that row's "column", or the whole "output column"
+
+
+class Epilogue(NamedTuple):
+    """What is done to each element of the output."""
+
+    steps: tuple[tuple[str, tuple[int, ...], str], ...]  # `rules.Node`s less their scope; the first is the element
+    result: int  # a position in `steps`
+    operands: tuple[Operand, ...]
 
 
 class Inputs(NamedTuple):
@@ -39,20 +76,23 @@ class Inputs(NamedTuple):
     backend: str  # "cpp" or "triton"
     index_dtype: torch.dtype
     offset_dtype: torch.dtype
-    dense_dtype: torch.dtype  # of the lookup's output, or of its gradient
+    output_dtype: torch.dtype  # of the lookup's output, or of its gradient
     weighted: bool
-    ragged: bool  # features differ in their number of bags, so that tables locate each bag
+    variable_batch: bool  # features differ in their number of bags, so that tables locate each bag
+    epilogue: Epilogue | None = None
 
     @staticmethod
-    def of(backend: str, batch: Batch, dense_dtype: torch.dtype) -> "Inputs":
+    def of(backend: str, batch: Batch, output_dtype: torch.dtype) -> "Inputs":
         indices, offsets, weights, batch_sizes = batch
-        return Inputs(backend, indices.dtype, offsets.dtype, dense_dtype, weights is not None, batch_sizes is not None)
+        return Inputs(backend, indices.dtype, offsets.dtype, output_dtype, weights is not None, batch_sizes is not None)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Variant:
+    """The kernels of an op on tables."""
+
     op: str  # "lookup", "prefetch", "weight_grad" or "update"
-    kinds: tuple[Kind, ...]
+    row_types: tuple[RowType, ...]
     inputs: Inputs
     pooled: bool
     mean: bool
@@ -62,17 +102,16 @@ class Variant:
     cached: bool
     bounds_check: str
     info_B_num_bits: int
-    epilogue: Epilogue
 
     @staticmethod
-    def of(op: str, specs: Sequence[Spec], kinds: Iterable[Kind], inputs: Inputs) -> "Variant":
+    def of(op: str, specs: Sequence[Spec], row_types: Iterable[RowType], inputs: Inputs) -> "Variant":
         """The variant that serves the features of all `specs` in one launch. Equal variants are one object."""
         tables = [table for spec in specs for table in spec.tables]
         return _interned(
             op,
-            sort_kinds(kinds),
+            sort_row_types(row_types),
             inputs,
-            any(spec.pooled for spec in specs) or inputs.ragged,
+            any(spec.pooled for spec in specs) or inputs.variable_batch,
             any(table.pooling == "mean" for table in tables),
             any(table.padding_idx is not None for table in tables),
             inputs.weighted and any(table.masked for table in tables),
@@ -80,17 +119,19 @@ class Variant:
             any(table.placement == "cached" for table in tables),
             max((spec.bounds_check for spec in specs), key=("error", "warn", "ignore").index),
             info_B_num_bits(sum(len(spec.features) for spec in specs)),
-            specs[0].epilogue,
         )
 
-    @functools.cached_property
-    def key(self) -> str:
-        """Names the variant across processes."""
-        return hashlib.sha256(repr(self).encode()).hexdigest()[:12]
+    @property
+    def backend(self) -> str:
+        return self.inputs.backend
 
     @property
     def rules(self) -> list[Rule]:
-        return list(dict.fromkeys(kind.rule for kind in self.kinds if kind.rule is not None))
+        return list(dict.fromkeys(row_type.rule for row_type in self.row_types if row_type.rule is not None))
+
+    @property
+    def scaled(self) -> bool:
+        return self.mean or self.inputs.weighted
 
     @property
     def admits(self) -> bool:
@@ -98,38 +139,68 @@ class Variant:
         return self.cached and self.op in ("lookup", "prefetch")
 
     @property
+    def bags_per_program(self) -> int:
+        return min(max(512 // self.row_types[-1].columns, 4), 32)
+
+    @property
     def state_slots(self) -> int:
         """How many addresses follow each TableRecord."""
         return max((len(rule.state) for rule in self.rules), default=0)
 
     @property
-    def hyper_slots(self) -> int:
-        """How many hyperparameters are passed for each table."""
-        return max([1, *(len(rule.hyperparameters) for rule in self.rules)])
+    def shared_slots(self) -> int:
+        """How many values a Triton update computes once for each table."""
+        return 1 + max(len(rule.per_table) for rule in self.rules)
+
+    @property
+    def operand_names(self) -> list[str]:
+        return [f"operand{i}" for i, _ in enumerate(self.inputs.epilogue.operands if self.inputs.epilogue else ())]
 
     @functools.cached_property
-    def parameters(self) -> dict[str, torch.dtype | None]:
-        """The kernel's signature, in both back ends: a tensor's dtype by its name, or None for an integer."""
+    def parameters(self) -> Parameters:
+        """Of the C++ kernel, and of the Triton `lookup` and `weight_grad`."""
         inputs = self.inputs
         # A thread walks one feature's bags, and needs to know where they start; a GPU lane starts from a bag.
         finder = {"bag_starts": torch.int64} if inputs.backend == "cpp" else {"b_t_map": torch.int32}
-        by_op = {
-            "lookup": {"output": inputs.dense_dtype},
+        by_op: dict[str, Parameters] = {
+            "lookup": {"output": inputs.output_dtype},
             "prefetch": {},
-            "weight_grad": {"grad": inputs.dense_dtype, "output": torch.float32},
-            "update": {"grad": inputs.dense_dtype, "tables": torch.int64, "hypers": torch.float64},
+            "weight_grad": {"grad": inputs.output_dtype, "output": torch.float32},
+            "update": {"grad": inputs.output_dtype, "tables": torch.int64, "hypers": torch.float64},
         }
-        return {
+        parameters: Parameters = {
             "features": torch.int64,
             "indices": inputs.index_dtype,
             "offsets": inputs.offset_dtype,
             **({"per_sample_weights": torch.float32} if inputs.weighted else {}),
-            **({**finder, "row_offsets": torch.int64} if inputs.ragged else {}),
+            **({**finder, "row_offsets": torch.int64} if inputs.variable_batch else {}),
             **by_op[self.op],
-            "faults": torch.int64,
+            "errors": torch.int64,
             **dict.fromkeys(("T", "bags", "N", "stride")),
-            **({"now": None} if self.admits else {}),
         }
+        for name, operand in zip(self.operand_names, inputs.epilogue.operands if inputs.epilogue else (), strict=True):
+            parameters.update({name: operand.dtype, f"{name}_row_stride": None, f"{name}_feature_stride": None})
+        return parameters
 
 
 _interned = functools.cache(Variant)
+
+
+class Helper(NamedTuple):
+    """A small kernel that reads no table."""
+
+    op: str  # "describe" (C++ only), "locate_bags", "pack" or "log_errors" (Triton only)
+    backend: str
+    index_dtype: torch.dtype = torch.int64
+
+    @property
+    def parameters(self) -> Parameters:
+        """Of the C++ kernel."""
+        record = torch.int64
+        if self.op == "pack":
+            return {"pieces": record, "indices": self.index_dtype, "offsets": record, "count": None}
+        if self.op == "locate_bags":
+            return {"blocks": record, "row_offsets": record, "count": None}
+        addresses = {f"address{i}": torch.uint8 for i in range(ARGUMENTS)}
+        sizes = dict.fromkeys(f"size{i}" for i in range(ARGUMENTS))
+        return {"records": record, "fields": record, "start": None, "count": None, **addresses, **sizes}

@@ -66,7 +66,7 @@ class CacheMethods:
     def reset_cache_states(self) -> None:
         """Empties the cache. Updated rows are written home first."""
         for table in self._lookup.tables.values():
-            table.settle(empty=True)
+            table.write_back(empty=True)
 
     def get_cache_miss_counter(self) -> Tensor:
         return self._counters(2)

@@ -57,7 +57,7 @@ class FusedTables(CacheMethods, FlatTables):
     def flush(self) -> None:
         """Writes cached rows home."""
         for table in self._lookup.tables.values():
-            table.settle()
+            table.write_back()
 
     def split_embedding_weights(self) -> list[Tensor]:
         """A `[rows, dim]` view of each table. That of a cached table is current until the next lookup."""

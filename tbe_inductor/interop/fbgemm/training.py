@@ -195,7 +195,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(FusedTables):
         raise UsageError("ensemble_and_swap belongs to optimizer=ENSEMBLE_ROWWISE_ADAGRAD, which is not supported.")
 
     def _change(self, changes: Mapping[str, Any]) -> None:
-        if self._optimizer._roster.lost:
+        if self._optimizer._tables.lost:
             raise UsageError("A tbe.optim optimizer has taken over this module's tables. Set its options instead.")
         group, known = self._optimizer.param_groups[0], tuple(self._optimizer.defaults)
         if unknown := sorted(changes.keys() - known):

@@ -8,9 +8,8 @@ import torch
 from torch import fx, nn
 from torch.export import ExportedProgram
 
-from .._compat import graphs, rehearsal
+from .._compat import dry_run, graphs
 from ..errors import ArgumentTypeError
-from ..ops import stock
 from .batching import batch_lookups
 from .report import Report
 
@@ -36,8 +35,7 @@ def fuse(program: ExportedProgram) -> ExportedProgram:
         )
     program, signature = graphs.with_own_graph(program), program.graph_signature
     batch_lookups(program.graph_module, {**signature.inputs_to_parameters, **signature.inputs_to_buffers})
-    # Tracing again gives the new nodes their metadata, and spells out what a package could not call.
-    return program.run_decompositions({stock.pack: stock.pack_features})
+    return program.run_decompositions({})  # tracing again gives the new nodes their metadata
 
 
 def explain(model: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
@@ -60,7 +58,7 @@ def explain(model: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
     saved = [(buffer, buffer.clone()) for norm in norms for buffer in norm.buffers()]
     try:
         with (
-            rehearsal.traced(model, collect) as traced,
+            dry_run.traced(model, collect) as traced,
             torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized())),
         ):
             traced(*args, **kwargs)

@@ -5,7 +5,7 @@ import torch
 
 import tbe_inductor as tbe
 from tbe_inductor import errors
-from tbe_inductor.runtime import faults
+from tbe_inductor.runtime import bounds
 
 from ..rig import Rig, assert_same_bits, snapshot
 
@@ -87,7 +87,7 @@ def test_ids_that_are_overwritten_behind_autograd_change_nothing():
 @pytest.fixture
 def late_device(triton_device, monkeypatch):
     """A device that cannot raise at once. The interpreter is made to act as one."""
-    monkeypatch.setattr(faults, "is_asynchronous", lambda tensor: True)
+    monkeypatch.setattr(bounds, "is_asynchronous", lambda device: True)
     return triton_device
 
 

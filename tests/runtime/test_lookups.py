@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tbe_inductor as tbe
-from tbe_inductor.runtime import calls
+from tbe_inductor.runtime import lookups
 
 from .. import oracle
 from ..rig import Call, Rig, as_numpy, assert_close
@@ -23,7 +23,7 @@ def rig():
 
 
 def test_other_sizes_and_strides_are_only_compared(rig, monkeypatch):
-    monkeypatch.setattr(calls, "Checked", lambda *_: pytest.fail("it was checked in full"))
+    monkeypatch.setattr(lookups, "GuardedPlan", lambda *_: pytest.fail("it was checked in full"))
     for B in (0, 1, 40):
         call = rig.draw(B)
         check(rig, Call(call.indices.repeat_interleave(2)[::2], call.offsets))
@@ -35,7 +35,7 @@ def test_tied_tables_are_only_compared_too(monkeypatch):
     batch = torch.tensor([1, 2]), torch.tensor([0, 1, 2])
     bags(*batch)
     with monkeypatch.context() as patch:
-        patch.setattr(calls, "Checked", lambda *_: pytest.fail("it was checked in full"))
+        patch.setattr(lookups, "GuardedPlan", lambda *_: pytest.fail("it was checked in full"))
         assert torch.equal(bags(*batch)[0], weight[1:3].flatten())
     weight.data = weight.data[:2]
     with pytest.raises(tbe.errors.ShapeError, match="'0' has shape"):

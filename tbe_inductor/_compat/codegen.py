@@ -1,0 +1,233 @@
+"""The private APIs by which a lowering adds kernels and lines to Inductor's output code."""
+
+import functools
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor import config, ir, lowering, select_algorithm
+from torch._inductor.codegen import common
+from torch._inductor.codegen.cpp import CppScheduling
+from torch._inductor.codegen.cpp_utils import cexpr
+from torch._inductor.codegen.triton import TritonScheduling, texpr
+from torch._inductor.codegen.wrapper import WrapperLine, pexpr
+from torch._inductor.utils import Placeholder
+from torch._inductor.virtualized import V
+from torch.utils import _triton
+from torch.utils._ordered_set import OrderedSet
+
+
+def in_memory(tensor: Any) -> Any:
+    """A node for `tensor` that has a name and a fixed layout."""
+    tensor = ir.ExternKernel.realize_input(boxed(tensor))
+    ir.as_storage_and_layout(tensor, freeze=True)
+    return ir.InputsKernel.unwrap_storage_for_input(tensor)
+
+
+def boxed(tensor: Any) -> Any:
+    """`tensor` as lowerings take it."""
+    if isinstance(tensor, ir.TensorBox):
+        return tensor
+    return ir.TensorBox(tensor) if isinstance(tensor, ir.BaseView | ir.StorageBox) else ir.TensorBox.create(tensor)
+
+
+def size_of(size: Any) -> Any:
+    """An FX example's size, as Inductor has it."""
+    return size.node.expr if isinstance(size, torch.SymInt | torch.SymBool) else sympy.Integer(size)
+
+
+def expression(size: Any) -> str:
+    """A size, in the language of the wrapper."""
+    return (cexpr if V.graph.cpp_wrapper else pexpr)(V.graph.sizevars.simplify(sympy.sympify(size)))
+
+
+def root_of(wrapper: Any) -> Any:
+    """The wrapper of the whole graph, given that of a branch or of a CUDA graph's partition."""
+    while parent := getattr(wrapper, "parent_wrapper", None):
+        wrapper = parent
+    return wrapper
+
+
+def name_for(kind: str, identity: str) -> str:
+    return f"{kind}_{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
+
+
+def define_once(wrapper: Any, kind: str, identity: str, define: Callable[[str], None]) -> str:
+    """A name for `identity` in the output code. `define` is called with it the first time."""
+    name = name_for(kind, identity)
+    if name not in wrapper.src_to_kernel:
+        wrapper.src_to_kernel[name] = name
+        define(name)
+    return name
+
+
+def with_bases(name: str) -> set[str]:
+    """A buffer, and all those of which it is a view."""
+    buffer = V.graph.name_to_buffer.get(name)
+    return {name}.union(*map(with_bases, buffer.get_inputs_that_alias_output() if buffer else ()))
+
+
+def mutation(node: Any, written: Any) -> Any:
+    return ir.MutationOutput(ir.NoneLayout(device=written.get_device()), in_memory(written), node)
+
+
+def replace_lowering(node: torch.fx.Node, function: Callable[..., Any]) -> None:
+    """Has Inductor lower `node`, when it gets there, by calling `function` with its arguments."""
+    vars(function)["_inductor_lowering_function"] = True
+    node.target = function
+
+
+def origin(node: torch.fx.Node) -> Any:
+    """A context in which new kernels are named after `node` too."""
+    return ir.IRNode.current_origins(OrderedSet([node]))
+
+
+def fallback(op: Any) -> Callable[..., Any]:
+    return lowering.fallback_handler(op, add_to_fallback_set=False)
+
+
+class Statement(ir.ExternKernel):
+    """Lines of the wrapper that read `inputs` and `sizes`. With a `layout`, it is a new buffer that they fill."""
+
+    def __init__(
+        self,
+        device: torch.device,
+        write: Callable[[Any, "Statement"], None],
+        inputs: Iterable[Any] = (),
+        sizes: Iterable[Any] = (),
+        written: Iterable[Any] = (),
+        layout: Any = None,
+    ) -> None:
+        symbolic = [size for size in sizes if isinstance(size, sympy.Expr)]
+        super().__init__(None, layout or ir.NoneLayout(device=device), list(map(in_memory, inputs)), symbolic)
+        self.writers, self.is_kept = [write], False
+        self.name = V.graph.register_buffer(self)
+        V.graph.register_operation(self)
+        self.mutation_outputs = [mutation(self, buffer) for buffer in _distinct(written)]
+
+    def should_allocate(self) -> bool:
+        return not isinstance(self.layout, ir.NoneLayout)
+
+    def has_side_effects(self) -> bool:
+        return self.is_kept
+
+    def codegen(self, wrapper: Any) -> None:
+        for write in self.writers:
+            write(wrapper, self)
+
+
+def _distinct(buffers: Iterable[Any]) -> list[Any]:
+    return list({buffer.get_name(): buffer for buffer in map(in_memory, buffers)}.values())
+
+
+class TemplateKernel(select_algorithm.TritonTemplateKernel):
+    @property
+    def index_dtype(self) -> str:
+        """Also the type of the sizes that it is passed, of which we form addresses."""
+        return "tl.int64"
+
+    def size_text(self, size: Any) -> str:
+        return texpr(self.rename_indexing(sympy.sympify(size)))
+
+    def global_text(self, name: str) -> str:
+        """Passes an integer that the output code defines."""
+        return self.args.size(sympy.Symbol(name, integer=True))
+
+    def text_of_store(self, indices: Any, values: str, mask: str, indent: int, shape: Sequence[int]) -> str:
+        return self.store_output(indices, values, mask, indent_width=indent, val_shape=tuple(map(str, shape)))
+
+
+@select_algorithm.SymbolicGridFn
+def _grid(programs: Any, meta: Any) -> tuple[Any, int, int]:
+    return programs, 1, 1
+
+
+def triton_template(
+    device: torch.device,
+    source: Callable[[TemplateKernel], str],
+    tensors: Sequence[Any],
+    others: Iterable[Any],
+    sizes: Iterable[Any],
+    written: Iterable[Any],
+    programs: Any,
+    warps: int,
+    layout: Any = None,
+) -> Any:
+    """A launch of the template whose `def_kernel` names `tensors`, and which reaches `others` by their addresses.
+
+    This is what `TritonTemplate.generate` builds, without loading the kernel for a benchmark that must never run.
+    With no `layout`, the template's own output is empty, so that Inductor fuses nothing into it.
+    """
+    tensors = list(map(in_memory, tensors))
+
+    def make_kernel(output: Any, hint_override: Any = None) -> tuple[TemplateKernel, Callable[[], Any]]:
+        name, defines = str(Placeholder.KERNEL_NAME), "INDEX_DTYPE: tl.constexpr = tl.int64\n"
+        kernel = TemplateKernel(name, tuple(tensors), output, defines, 1, warps, _grid, {}, [sympy.sympify(programs)])
+        return kernel, lambda: select_algorithm.PartialRender(source(kernel), kernel.render_hooks)
+
+    if device.type == "cpu":
+        _schedule_triton_on_cpu()
+    layout = layout or ir.FixedLayout(device, torch.int64, [sympy.S.Zero])
+    node = ir.TritonTemplateBuffer(layout, [*tensors, *_distinct(others)], make_kernel, _distinct(written) or None)
+    node.subgraph_inps = [size for size in (*sizes, programs) if isinstance(size, sympy.Expr)]
+    return node
+
+
+class _AfterTuning(WrapperLine):
+    def __init__(self, wrapper: Any, line: str) -> None:
+        self.wrapper, self.line = wrapper, line
+
+    def codegen(self, code: Any) -> None:
+        self.wrapper.kernel_autotune_calls.writeline(self.line)
+
+
+def clear_while_tuning(wrapper: Any, buffer: str) -> None:
+    """Zeroes `buffer` in the script that runs each kernel once, on tensors that it makes up and frees early."""
+    if config.triton.autotune_at_compile_time:
+        wrapper.writeline(_AfterTuning(wrapper, f"globals().get({buffer!r}, torch.empty(0)).zero_()"))
+
+
+def _is_triton(node: Any) -> bool:
+    return isinstance(node.get_template_node(), ir.TritonTemplateBuffer)
+
+
+class _CppAndTriton(CppScheduling):
+    """Gives Triton the templates and their epilogues. `cpu_backend="triton"` would interpret the dense layers too."""
+
+    def __init__(self, scheduler: Any) -> None:
+        super().__init__(scheduler)
+        self.triton = TritonScheduling(scheduler)
+
+    def can_fuse_vertical(self, first: Any, second: Any) -> bool:
+        if _is_triton(first):
+            sizes = (sympy.prod(node.group[1][0]) for node in (first, second))
+            return not second.is_template() and not second.is_reduction() and next(sizes) == next(sizes)
+        return not _is_triton(second) and super().can_fuse_vertical(first, second)
+
+    def can_fuse_horizontal(self, first: Any, second: Any) -> bool:
+        return not _is_triton(first) and not _is_triton(second) and super().can_fuse_horizontal(first, second)
+
+    def codegen_template(self, node: Any, *args: Any, **kwargs: Any) -> Any:
+        if not _is_triton(node):
+            return super().codegen_template(node, *args, **kwargs)
+        self.flush()
+        node.group = node.group[0], self.triton.group_fn(node._sizes)
+        with config.patch(cpu_backend="triton"):
+            return self.triton.codegen_template(node, *args, **kwargs)
+
+
+@functools.cache
+def _schedule_triton_on_cpu() -> None:
+    """For Triton's interpreter, which has no driver to name in a cache key. Other graphs compile as before."""
+    common.init_backend_registration()
+    device: Any = common.device_codegens["cpu"]
+    stock, stock_hash = device.scheduling, _triton.triton_hash_with_backend
+
+    def scheduling(scheduler: Any) -> Any:
+        has_templates = any(isinstance(op, ir.TritonTemplateBuffer) for op in getattr(V.graph, "operations", ()))
+        return (_CppAndTriton if has_templates else stock)(scheduler)
+
+    device.scheduling = scheduling
+    _triton.triton_hash_with_backend = stock_hash if torch.cuda.is_available() else lambda: "interpreter"  # type: ignore[assignment]

@@ -1,0 +1,90 @@
+"""The private APIs of the autograd engine and of compiled autograd."""
+
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
+from torch._dynamo import compiled_autograd
+from torch._subclasses.fake_tensor import is_fake as is_fake
+from torch.fx import traceback
+
+_OWN_USES = 2 if torch.__version__ < "2.14" else 1
+
+
+def current_pass() -> object | None:
+    """Identifies the backward pass that this thread is working for, if any."""
+    if compiled_autograd.in_compiled_autograd_region and not torch.compiler.is_compiling():
+        return "compiled", threading.get_ident()
+    task = torch._C._current_graph_task_id()
+    return None if task == -1 else task
+
+
+def at_end_of_pass(callback: Callable[[], None]) -> None:
+    """Runs `callback` when the current backward pass has succeeded. A pass that fails drops it."""
+    if isinstance(current_pass(), int):
+        torch.autograd.Variable._execution_engine.queue_callback(callback)
+        return
+
+    # Compiled autograd (2.14) has no queue for a running graph. It switches itself back on as its pass ends, once.
+    module: Any = torch._C._dynamo.compiled_autograd
+    switch, thread, handled = module.set_autograd_compiler, threading.get_ident(), sys.exc_info()[1]
+
+    def switch_and_finish(compiler: Any, *args: Any) -> Any:
+        if compiler is None or threading.get_ident() != thread:
+            return switch(compiler, *args)
+        module.set_autograd_compiler = switch
+        try:
+            if sys.exc_info()[1] is handled:
+                callback()
+        finally:
+            before = switch(compiler, *args)
+        return before
+
+    module.set_autograd_compiler = switch_and_finish
+
+
+def is_nested() -> bool:
+    """In the callback of a pass: whether an `autograd.Function`'s backward is what started that pass."""
+    return isinstance(torch._C._current_autograd_node(), torch.autograd.function.BackwardCFunction)
+
+
+def in_outer_pass(callback: Callable[[], None]) -> None:
+    """Runs `callback` when that backward has returned."""
+
+    def once(*_: object) -> None:
+        hook.remove()
+        callback()
+
+    hook = torch._C._current_autograd_node().register_hook(once)
+
+
+def is_shared(grad: torch.Tensor) -> bool:
+    """In a backward: whether another node is yet to get this gradient, so that a `.grad` could become a view of it.
+
+    One that the caller of `backward()` supplied has many more references from Python, and does not count.
+    """
+    return grad._use_count() > _OWN_USES and sys.getrefcount(grad) <= 8 and grad.is_contiguous()
+
+
+def traces_backward() -> bool:
+    """Whether Dynamo puts `backward()` into its graph."""
+    return getattr(torch._dynamo.config, "trace_autograd_ops", False)
+
+
+def is_in_traced_step() -> bool:
+    """While a backward is traced: whether the program called it, and not AOTAutograd to make a backward graph."""
+    return traces_backward() and traceback.current_meta.get("partitioner_tag") != "is_backward"
+
+
+def only_inlined(function: Any) -> Any:
+    """Dynamo may trace into `function`, but compiles neither it nor its callees when something else calls it."""
+    set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
+    return function
+
+
+def mark_static(tensor: torch.Tensor) -> None:
+    """Lets a CUDA graph write to an input in place, as it does to a Parameter."""
+    torch._dynamo.mark_static_address(tensor, guard=False)

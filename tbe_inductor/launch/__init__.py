@@ -1,0 +1,21 @@
+"""Which kernels an op launches, and with what. It is written once, for eager calls and for Inductor's graphs."""
+
+from .batches import locate_bags, pack
+from .launcher import Address, Launcher, Length, Size
+from .lookups import LookupPlan, reading_variant
+from .update import PendingGradient, Target, UpdatePlan, connected
+
+__all__ = [
+    "Address",
+    "Launcher",
+    "Length",
+    "LookupPlan",
+    "PendingGradient",
+    "Size",
+    "Target",
+    "UpdatePlan",
+    "connected",
+    "locate_bags",
+    "pack",
+    "reading_variant",
+]

@@ -1,0 +1,163 @@
+"""The launches that sum each touched row's gradients and apply a rule to it."""
+
+import itertools
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ..meta import Batch
+from ..rules import Rule
+from ..spec import Spec
+from ..templates import CHUNK, SCAN, Inputs, RowType, TableRecord, Variant, sort_row_types
+from .batches import batch_arguments, column_alignment, concatenate
+from .features import Location, feature_records
+from .launcher import Address, Buffer, Launcher, Size, floor_div, known_divisor, least
+
+aten = torch.ops.aten
+
+
+class PendingGradient(NamedTuple):
+    """What one lookup's backward contributes to one optimizer's update."""
+
+    spec: Spec
+    batch: Batch
+    grad: Buffer
+    tables: tuple[int | None, ...]  # the number of each table among the optimizer's, or None if it is not to update it
+
+
+class Target(NamedTuple):
+    """A table with all that an update of it needs."""
+
+    weight: Buffer
+    rule: Rule
+    step: Buffer | None = None
+    state: Sequence[Buffer] = ()
+    seed: Buffer | None = None
+    first_hyper: int = 0
+    cache: Buffer | None = None
+
+    @property
+    def written(self) -> list[Buffer]:
+        return [*self.state] if self.rule.new_weight is None else [self.weight, *self.state]
+
+
+def connected(gradients: Sequence[PendingGradient]) -> list[Sequence[PendingGradient]]:
+    """Groups gradients so that no two groups train the same table."""
+    if len(gradients) == 1:
+        return [gradients]
+    groups: list[tuple[set[Hashable], list[PendingGradient]]] = []
+    for gradient in gradients:
+        tables, members = set[Hashable](gradient.tables) - {None}, []
+        for group in [group for group in groups if not tables.isdisjoint(group[0])]:
+            groups.remove(group)
+            tables |= group[0]
+            members += group[1]
+        groups.append((tables, [*members, gradient]))
+    return [members for _, members in groups]
+
+
+class UpdatePlan:
+    """Updates each touched row once, from gradients with the specs and tables of these. It holds their targets."""
+
+    def __init__(self, launcher: Launcher, gradients: Sequence[PendingGradient], targets: Mapping[int, Target]) -> None:
+        self.launcher, self.specs = launcher, [gradient.spec for gradient in gradients]
+        numbers = list(dict.fromkeys(n for gradient in gradients for n in gradient.tables if n is not None))
+        shapes = {n: [launcher.constant(size) for size in targets[n].weight.shape] for n in numbers}
+        row_types = {n: RowType(shapes[n][1], targets[n].weight.dtype, targets[n].rule) for n in numbers}
+        self.row_types = sort_row_types(row_types.values())
+        # Each type has one span of tables, and one of the keys that number all their rows.
+        types = {n: self.row_types.index(row_types[n]) for n in numbers}
+        numbers.sort(key=types.__getitem__)
+        self.targets, sorted_types = [targets[n] for n in numbers], sorted(types.values())
+        self._first_tables = [*map(sorted_types.index, range(len(self.row_types))), len(numbers)]
+        self._first_keys = [0, *itertools.accumulate(shapes[n][0] for n in numbers)]
+
+        locations: dict[int | None, Location] = {None: Location()}
+        slots, tables = max(len(target.rule.state) for target in self.targets), []
+        for position, (n, target) in enumerate(zip(numbers, self.targets, strict=True)):
+            locations[n] = Location(types[n], Address(target.weight), cache=_address(target.cache), table=position)
+            record = _address(target.step), _address(target.seed), target.first_hyper, self._first_keys[position]
+            tables.append([*TableRecord(*record), *map(Address, target.state), *[0] * (slots - len(target.state))])
+        features = [record for g in gradients for record in feature_records(g.spec, [locations[n] for n in g.tables])]
+        self.T, self._variants = len(features), dict[Inputs, Variant]()
+        self._written = [buffer for target in self.targets for buffer in target.written]
+        self._steps = [target.step for target in self.targets if target.step is not None]
+        self._column_alignment = column_alignment(self.specs)
+        self._fixed = {
+            "TABLE_BYTES": launcher.alignment([buffer for t in self.targets for buffer in (t.weight, *t.state)]),
+            "features": launcher.records(features, lasting=True),
+            "tables": launcher.records(tables, lasting=True),
+        }
+
+    def bind(self, gradients: Sequence[PendingGradient], hypers: Buffer) -> tuple[Variant, dict[str, Any]]:
+        """The arguments of `run`. Making them writes to no table."""
+        launcher, (_, batch, grad, _) = self.launcher, gradients[0]
+        if len(gradients) == 1:
+            grad, stride = launcher.by_rows(grad)
+        else:
+            flat = [launcher.call(aten.reshape.default, gradient.grad, [-1]) for gradient in gradients]
+            batch, stride = concatenate(launcher, [gradient.batch for gradient in gradients]), 0
+            grad = launcher.contiguous(launcher.call(aten.cat.default, flat))
+        inputs = Inputs.of(launcher.backend, batch, grad.dtype)
+        if inputs not in self._variants:
+            self._variants[inputs] = Variant.of("update", self.specs, self.row_types, inputs)
+        arguments = batch_arguments(launcher, batch, [gradient[:2] for gradient in gradients], self.T)
+        arguments.update(self._fixed, grad=grad, stride=stride, hypers=hypers)
+        return self._variants[inputs], arguments
+
+    def run(self, variant: Variant, arguments: dict[str, Any]) -> Buffer:
+        """Returns the batch's bounds errors. With one that raises, nothing has changed."""
+        errors = arguments["errors"] = self.launcher.errors()
+        if self.launcher.backend == "cpp":
+            self.launcher.run(variant, arguments, [errors, *self._written, *self._steps])
+        else:
+            self._update_runs(variant, arguments | self._group_by_row(variant, arguments))
+        return errors
+
+    def _group_by_row(self, variant: Variant, arguments: dict[str, Any]) -> dict[str, Buffer]:
+        """Sorts the ids by row, and finds where each row's run starts. It reads neither the gradient nor a table."""
+        launcher, N = self.launcher, arguments["N"]
+        dtypes = {
+            "owners": torch.int32,
+            "sources": torch.int64,
+            **({"scales": torch.float32} if variant.scaled else {}),
+        }
+        entries = {name: launcher.empty([N], dtype) for name, dtype in dtypes.items()}
+        keys = launcher.empty([N], torch.int32 if self._first_keys[-1] < 2**31 else torch.int64)
+        written = [arguments["errors"], keys, *entries.values()]
+        programs = floor_div(arguments["bags"], variant.bags_per_program) + 1
+        launcher.run(variant, {**arguments, **entries, "keys": keys}, written, kernel="collect", programs=programs)
+
+        keys, order = launcher.call(aten.sort.stable, keys, stable=True)
+        in_order = {name: launcher.empty([N], dtype) for name, dtype in dtypes.items()}
+        heads, starts = launcher.empty([N], torch.int32), launcher.empty([N + 1], torch.int32)
+        runs = {"keys": keys, "order": order, "heads": heads, "starts": starts, "N": N, **entries}
+        runs.update({f"sorted_{name}": buffer for name, buffer in in_order.items()})
+        programs = floor_div(N, SCAN) + 1
+        launcher.run(variant, runs, [heads, *in_order.values()], kernel="mark_runs", programs=programs)
+        runs["heads_so_far"] = launcher.call(aten.cumsum.default, heads, 0, dtype=torch.int32)
+        launcher.run(variant, runs, [starts], kernel="list_runs", programs=programs)
+        return {"keys": keys, "starts": starts, **in_order}
+
+    def _update_runs(self, variant: Variant, arguments: dict[str, Any]) -> None:
+        launcher, N = self.launcher, arguments["N"]
+        chunks: Size = floor_div(N, CHUNK) + 1
+        partials = launcher.empty([chunks, self.row_types[-1].dim], torch.float32)
+        shared = launcher.empty([len(self.targets), variant.shared_slots], torch.float32)
+        alignment = known_divisor(self._column_alignment, arguments["stride"])
+        arguments.update(partials=partials, shared=shared, OUTPUT_ELEMENTS=alignment)
+        for i, (first, end) in enumerate(itertools.pairwise(self._first_tables)):
+            row_type, targets, end_key = self.row_types[i], self.targets[first:end], self._first_keys[end]
+            arguments.update(first_table=first, first_key=self._first_keys[first], end_key=end_key)
+            if steps := [target.step for target in targets if target.step is not None]:
+                launcher.run(variant, arguments, [shared, *steps], kernel=f"begin_step{i}", programs=end - first)
+            warps = max(row_type.columns // 512, 1)
+            launcher.run(variant, arguments, [partials], kernel=f"sum_chunks{i}", programs=chunks, warps=warps)
+            written = [buffer for target in targets for buffer in target.written]
+            programs = floor_div(least(N, end_key + 1), row_type.runs_per_program) + 1
+            launcher.run(variant, arguments, written, kernel=f"update{i}", programs=programs, warps=warps)
+
+
+def _address(buffer: Buffer | None) -> Any:
+    return 0 if buffer is None else Address(buffer)

@@ -1,0 +1,112 @@
+"""The lines of the output code that refuse a bad batch. Only a bad batch reaches Python of ours."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from .. import meta
+from .._compat import V, codegen
+from ..meta import Batch
+from ..runtime import bounds
+from ..spec import Spec
+from ..templates import BoundsErrors, Helper
+from . import package
+from .launcher import GraphLauncher, Notes
+from .triton import Global
+
+
+def check_sizes(launcher: GraphLauncher, spec: Spec, batch: Batch, example: Batch, stored: Sequence[Any]) -> Any:
+    """Puts the checks before all launches. Returns the record for the errors that only a kernel can find."""
+    conditions: dict[Any, None] = {}
+
+    def note(condition: Any) -> bool:
+        if isinstance(condition, torch.SymBool) and not statically_known_true(torch.sym_not(condition)):
+            conditions[codegen.size_of(condition)] = None
+        return False
+
+    meta.check_sizes(spec, *example.sizes(), known=note)
+    *sizes, batch_sizes = batch.sizes()
+    vectors = [codegen.in_memory(vector) for vector in batch[:3] if vector is not None and V.graph.cpp_wrapper]
+
+    def write(wrapper: Any, node: Any) -> None:
+        if V.graph.cpp_wrapper:
+            package.write_checks(wrapper, spec, vectors, batch_sizes, example, stored)
+        elif conditions:
+            listed = "None" if batch_sizes is None else f"[{', '.join(map(codegen.expression, batch_sizes))}]"
+            arguments = ", ".join([_spec(wrapper, spec), *map(codegen.expression, sizes), listed])
+            test = " or ".join(f"({codegen.expression(condition)})" for condition in conditions)
+            wrapper.writeline(f"if {test}: {_module(wrapper, 'meta')}.check_sizes({arguments})")
+        if launcher.backend == "triton":
+            launcher.write_fill(wrapper, node, 0)
+
+    layout = launcher.layout([len(BoundsErrors._fields)], torch.int64)
+    inputs = [*vectors, *stored] if V.graph.cpp_wrapper else []
+    errors = codegen.Statement(launcher.device, write, inputs, [*sizes, *(batch_sizes or ())], layout=layout)
+    launcher.after.append(errors)
+    return errors
+
+
+def report(launcher: GraphLauncher, spec: Spec, errors: Any, features: Any, first_table: Any) -> None:
+    """Follows a kernel that is the first to see its batch."""
+    if V.graph.cpp_wrapper:
+        launcher.then(lambda wrapper, _: package.write_report(wrapper, spec, errors, first_table), [errors, features])
+    elif bounds.is_asynchronous(launcher.device):
+        _log(launcher, spec, errors, features)
+    else:
+        found, table = f"{errors.get_name()}.tolist()", codegen.in_memory(first_table)
+
+        def write(wrapper: Any, _: object) -> None:
+            call = f"report({_spec(wrapper, spec)}, {found}, {table.codegen_reference()})"
+            wrapper.writeline(f"if any({found}): {_module(wrapper, 'bounds')}.{call}")
+
+        launcher.then(write, [errors, features, table])
+    Notes.of_graph().checked.append(errors)
+
+
+def report_backward(launcher: GraphLauncher, specs: Sequence[Spec], errors: Any) -> None:
+    """Follows a kernel whose batch a lookup has seen, but which may have been overwritten since."""
+    if bounds.is_asynchronous(launcher.device):
+        return
+
+    def write(wrapper: Any, _: object) -> None:
+        if V.graph.cpp_wrapper:
+            return package.write_backward_report(wrapper, specs, errors)
+        found = f"{errors.get_name()}.tolist()"
+        call = f"report_backward([{', '.join(_spec(wrapper, spec) for spec in specs)}], {found})"
+        wrapper.writeline(f"if any({found}): {_module(wrapper, 'bounds')}.{call}")
+
+    launcher.then(write, [errors])
+
+
+def _log(launcher: GraphLauncher, spec: Spec, errors: Any, features: Any) -> None:
+    """The log is polled as the graph starts, which is outside any CUDA graph."""
+    identity = f"{spec.text} {launcher.device}"
+    address = f"{codegen.name_for('bounds_log', identity)}_address"
+    arguments = {"errors": errors, "features": features, "log_address": Global(address)}
+    launcher.run(Helper("log_errors", "triton"), arguments, [])
+
+    def write(wrapper: Any, _: object) -> None:
+        def define(name: str) -> None:
+            root = codegen.root_of(wrapper)
+            log = f"{_module(wrapper, 'bounds')}.log_of({_spec(wrapper, spec)}, torch.device('{launcher.device}'))"
+            root.header.splice(f"{name} = {log}\n{address} = {name}.address")
+            root.lines.insert(0, f"if {name}.fields[0]: {name}.take()")
+
+        codegen.define_once(wrapper, "bounds_log", identity, define)
+
+    launcher.then(write, [])
+
+
+def _module(wrapper: Any, name: str) -> str:
+    package_name = "tbe_inductor.runtime" if name == "bounds" else "tbe_inductor"
+    codegen.root_of(wrapper).add_import_once(f"from {package_name} import {name} as tbe_{name}")
+    return f"tbe_{name}"
+
+
+def _spec(wrapper: Any, spec: Spec) -> str:
+    def define(name: str) -> None:
+        codegen.root_of(wrapper).header.splice(f"{name} = {_module(wrapper, 'spec')}.Spec.parse({spec.text!r})")
+
+    return codegen.define_once(wrapper, "lookup_spec", spec.text, define)

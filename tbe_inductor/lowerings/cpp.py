@@ -1,0 +1,121 @@
+"""C++ kernels, which the output code defines and calls as it does Inductor's own."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from .._compat import V, codegen, ir
+from ..launch import Address, Length
+from ..runtime.loader import cpu_stamp, require_cpp_toolchain
+from ..templates import ARGUMENTS, Helper, Variant, cpp_types, render
+
+_DESCRIBE = Helper("describe", "cpp")
+
+
+def launch(
+    device: torch.device,
+    source: Variant | Helper,
+    arguments: Mapping[str, Any],
+    others: Sequence[Any],
+    written: Sequence[Any],
+    layout: Any,
+) -> codegen.Statement:
+    """With a `layout`, the node is the kernel's "output" itself."""
+    require_cpp_toolchain()
+    values = {name: arguments[name] for name in source.parameters if name in arguments}
+    values = {name: codegen.in_memory(v) if isinstance(v, ir.IRNode) else v for name, v in values.items()}
+
+    def write(wrapper: Any, node: Any) -> None:
+        if layout is not None:
+            values.update(output=node, stride=node.get_stride()[0] if len(node.get_size()) == 2 else 0)
+        texts = {name: _text(value) for name, value in values.items()}
+        if V.graph.aot_mode and "N" in texts:  # export may have taken these for constants, and they need not be
+            texts.update(N=_text(Length(values["indices"])), bags=_text(Length(values["offsets"])) + " - 1")
+        _call(wrapper, device, source, texts)
+
+    tensors = [value for value in values.values() if isinstance(value, ir.IRNode)]
+    return codegen.Statement(device, write, [*tensors, *others], values.values(), written, layout)
+
+
+def describe(device: torch.device, records: Any, rows: Sequence[Sequence[Any]], after: Sequence[Any]) -> None:
+    """Fills `records`. One kernel serves every lookup, so that a new set of tables compiles nothing."""
+    require_cpp_toolchain()
+    fields = [field for row in rows for field in row]
+
+    def write(wrapper: Any, node: Any) -> None:
+        for start, pairs, addresses, sizes in _stretches(fields):
+            texts = {"records": records.get_name(), "fields": _constants(wrapper, pairs)}
+            texts.update(start=str(start), count=str(len(pairs) // 2))
+            for i in range(ARGUMENTS):
+                texts[f"address{i}"] = addresses[i] if i < len(addresses) else records.get_name()
+                texts[f"size{i}"] = sizes[i] if i < len(sizes) else "0"
+            _call(wrapper, device, _DESCRIBE, texts)
+
+    buffers = [field.buffer for field in fields if isinstance(field, Address | Length)]
+    sizes = [field.buffer.get_size()[0] if isinstance(field, Length) else field for field in fields]
+    codegen.Statement(device, write, [records, *buffers, *after], sizes, [records])
+
+
+def _stretches(fields: Sequence[Any]) -> Iterator[tuple[int, list[int], list[str], list[str]]]:
+    """Cuts `fields` where a call of `describe` runs out of arguments."""
+    start, pairs, addresses, sizes = 0, list[int](), dict[str, int](), dict[str, int]()
+    for position, field in enumerate(fields):
+        if isinstance(field, int):
+            pairs += 0, field
+            continue
+        text, is_address = _text(field), isinstance(field, Address)
+        if len(addresses if is_address else sizes) == ARGUMENTS and text not in (*addresses, *sizes):
+            yield start, pairs, list(addresses), list(sizes)
+            start, pairs, addresses, sizes = position, [], {}, {}
+        known = addresses if is_address else sizes
+        pairs += 1 + ARGUMENTS * (not is_address) + known.setdefault(text, len(known)), 0
+    yield start, pairs, list(addresses), list(sizes)
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, Length):  # a package's pruned table may be replaced by one that keeps other rows
+        buffer = value.buffer
+        return f"tbe::length({buffer.codegen_reference()})" if V.graph.aot_mode else _text(buffer.get_size()[0])
+    value = value.buffer if isinstance(value, Address) else value
+    return value.codegen_reference() if isinstance(value, ir.IRNode) else codegen.expression(value)
+
+
+def _constants(wrapper: Any, numbers: Sequence[int]) -> str:
+    items = ", ".join(map(str, numbers))
+
+    def define(name: str) -> None:
+        python = f"\n{name} = torch.tensor([{items}], dtype=torch.int64, device='cpu')"
+        guarded = (
+            f"#ifndef {name.upper()}\n#define {name.upper()}\nstatic const int64_t {name}[] = {{{items}}};\n#endif"
+        )
+        codegen.root_of(wrapper).header.splice(guarded if V.graph.cpp_wrapper else python)
+
+    return codegen.define_once(wrapper, "record_fields", items, define)
+
+
+def _call(wrapper: Any, device: torch.device, source: Variant | Helper, texts: Mapping[str, str]) -> None:
+    text, types = render(source), cpp_types(source)
+
+    def define(name: str) -> None:
+        if not V.graph.cpp_wrapper:
+            wrapper.define_kernel(
+                name, f"async_compile.cpp_pybinding({types!r}, r'''{text}{cpu_stamp()}''')", gpu=False
+            )
+            return
+        # The text that runs everywhere else, word for word, under a name and in a namespace of its own. The graph of
+        # a package's folded constants has another wrapper, but the same source file.
+        includes = re.findall(r"^#include .*", text, re.MULTILINE)  # so that those within the namespace do nothing
+        lines = [f"#ifndef {name.upper()}", f"#define {name.upper()}", *includes, f"namespace {name}_variant {{"]
+        lines += [f"#define kernel {name}", text, "#undef kernel", "}", "#endif", cpu_stamp()]
+        declaration = f'extern "C" void {name}({", ".join(types)});\n'
+        wrapper.define_kernel(name, "\n".join(lines), gpu=False, cpp_definition=declaration)
+
+    name = codegen.define_once(wrapper, f"cpp_table_{source.op}", text, define)
+    # The C++ wrapper takes the data of whatever has a pointer's type.
+    cast = [
+        "array" if parameter == "fields" else ctype for parameter, ctype in zip(source.parameters, types, strict=True)
+    ]
+    arguments = [texts[parameter] for parameter in source.parameters]
+    wrapper.generate_kernel_call(name, arguments, device=device, triton=False, arg_types=cast)

@@ -1,0 +1,142 @@
+"""Launches kernels by adding them to the graph that Inductor is lowering."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+
+from .._compat import V, codegen, ir, lowering, pytree
+from ..launch import Address, Launcher, Length, Size
+from ..runtime.loader import backend_for
+from ..templates import BoundsErrors, Helper, Variant
+from . import cpp, triton
+
+aten = torch.ops.aten
+_VIEWS = (aten.reshape.default, aten.slice.Tensor)
+
+
+@dataclasses.dataclass
+class Notes:
+    """What the lowerings of one graph tell those that come later."""
+
+    checked: list[Any] = dataclasses.field(default_factory=list)  # the lookups' records of errors, once reported
+    hosted: list[Any] = dataclasses.field(default_factory=list)  # the tables in host memory that they read
+    gradients: dict[torch.fx.Node, list[Any]] = dataclasses.field(default_factory=dict)  # by the `update` to take them
+
+    @staticmethod
+    def of_graph() -> "Notes":
+        return vars(V.graph).setdefault("tbe_notes", Notes())
+
+
+class GraphLauncher(Launcher):
+    """Serves one op."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.backend, self.device = backend_for(device), device
+        self.after: list[Any] = []  # buffers that have to be complete before any launch
+        self.into_cat = False  # whether an output's layout is left to the `cat` that it is a piece of
+        self._addressed: dict[str, list[Any]] = {}  # by the records that point to them
+        self._last: Any = None
+
+    def layout(self, shape: Sequence[Size], dtype: torch.dtype) -> Any:
+        sizes = list(map(sympy.sympify, shape))
+        return ir.FixedLayout(self.device, dtype, sizes, ir.FlexibleLayout.contiguous_strides(sizes))
+
+    def empty(self, shape: Sequence[Size], dtype: torch.dtype) -> Any:
+        layout = self.layout(shape, dtype)
+        return lowering.empty_strided(layout.size, layout.stride, dtype=dtype, device=self.device)
+
+    def full(self, shape: Sequence[Size], value: int, dtype: torch.dtype) -> Any:
+        """By a call of ATen. Inductor would generate a kernel for each, and there may be one for each table."""
+        layout = self.layout(shape, dtype)
+        fill = functools.partial(self.write_fill, value=value)
+        return codegen.boxed(codegen.Statement(self.device, fill, self.after, layout=layout))
+
+    def write_fill(self, wrapper: Any, node: Any, value: int) -> None:
+        shim = f"AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_{self.device.type}_fill__Scalar({node.name}, {value}));"
+        wrapper.writeline(shim if V.graph.cpp_wrapper else f"{node.name}.fill_({value})")
+
+    def call(self, op: Any, *args: Any, **kwargs: Any) -> Any:
+        if op in _VIEWS:
+            return lowering.lowerings[op](codegen.boxed(args[0]), *args[1:])
+        return codegen.fallback(op)(*pytree.tree_map_only(ir.IRNode, codegen.boxed, args), **kwargs)
+
+    def contiguous(self, buffer: Any) -> Any:
+        return codegen.in_memory(ir.ExternKernel.require_contiguous(codegen.boxed(buffer)))
+
+    def strided(self, buffer: Any) -> tuple[Any, Sequence[Size]]:
+        buffer = codegen.in_memory(buffer)
+        return buffer, [V.graph.sizevars.simplify(stride) for stride in buffer.get_stride()]
+
+    def constant(self, size: Size) -> int:
+        return V.graph.sizevars.guard_int(size)
+
+    def alignment(self, buffers: Sequence[Any]) -> int:
+        """On a GPU, Inductor sees to it that an input which was aligned in the example is so at every call."""
+
+        def of(buffer: Any) -> int:
+            offset, itemsize = buffer.get_layout().offset, buffer.get_dtype().itemsize
+            is_known = self.device.type != "cpu" and buffer.get_name() not in V.graph.unaligned_buffers
+            return math.gcd(16, int(offset) * itemsize) if is_known and sympy.sympify(offset).is_number else itemsize
+
+        return min(of(codegen.in_memory(buffer)) for buffer in buffers)
+
+    def records(self, rows: Sequence[Sequence[Any]], lasting: bool = False) -> Any:
+        rows = [[_in_memory(field) for field in row] for row in rows]
+        records = self.empty([len(rows) * len(rows[0])], torch.int64)
+        (cpp if self.backend == "cpp" else triton).describe(self.device, codegen.in_memory(records), rows, self.after)
+        self._addressed[records.get_name()] = [f.buffer for row in rows for f in row if isinstance(f, Address)]
+        return records
+
+    def errors(self) -> Any:
+        shape = [len(BoundsErrors._fields)]
+        return self.empty(shape, torch.int64) if self.backend == "cpp" else self.full(shape, 0, torch.int64)
+
+    def run(
+        self,
+        source: Variant | Helper,
+        arguments: Mapping[str, Any],
+        written: Sequence[Any],
+        *,
+        kernel: str = "",
+        programs: Size = 1,
+        warps: int = 1,
+        output: Sequence[Size] | None = None,
+    ) -> Any:
+        layout = None
+        if output is not None and isinstance(source, Variant):
+            layout = self.layout(output, source.inputs.output_dtype)
+            if self.into_cat:
+                layout = ir.FlexibleLayout(self.device, layout.dtype, layout.size)
+            elif self.backend == "triton" and layout.dtype == torch.uint8:  # rows have a trailer, and take no epilogue
+                codes = self.empty(output, layout.dtype)
+                self.run(source, {**arguments, "output": codes}, [*written, codes], programs=programs)
+                return codes
+        tensors = [value for value in arguments.values() if isinstance(value, ir.IRNode)]
+        others = [buffer for tensor in tensors for buffer in self._addressed.get(tensor.maybe_get_name() or "", ())]
+        if self.backend == "cpp":
+            self._last = cpp.launch(self.device, source, arguments, [*others, *self.after], written, layout)
+        else:
+            launch = triton.Launch(f"{kernel or source.op}_kernel", programs, warps)
+            self._last = triton.launch(self.device, source, launch, arguments, [*others, *self.after], written, layout)
+        return None if layout is None else codegen.boxed(self._last)
+
+    def then(self, write: Callable[[Any, Any], None], inputs: Sequence[Any]) -> None:
+        """Adds lines after the last launch, and keeps that from being dropped. For C++, nothing comes between them."""
+        if isinstance(self._last, codegen.Statement):
+            self._last.writers.append(write)
+            self._last.is_kept = True
+        else:
+            own = [] if self._last.get_numel() != 0 else [self._last]  # reading a lookup would keep it from fusing
+            codegen.Statement(self.device, write, [*inputs, *own]).is_kept = True
+
+
+def _in_memory(field: Any) -> Any:
+    if isinstance(field, Address | Length):
+        return type(field)(codegen.in_memory(field.buffer))
+    field = V.graph.sizevars.simplify(field) if isinstance(field, sympy.Expr) else field
+    return int(field) if isinstance(field, int | sympy.Integer) else field

@@ -1,0 +1,145 @@
+"""The ops by which a gradient reaches a fused optimizer, and by which a graph steps that optimizer.
+
+Each names the optimizer by its handle, and declares that as written: this keeps the ops in order, and keeps each from
+being dropped as dead or merged with an equal one.
+"""
+
+import contextlib
+import functools
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..launch import PendingGradient
+from ..meta import Batch
+from ..runtime import backward_queue
+from ..spec import Spec
+from .library import check_backward, define
+
+
+class TracedStep(NamedTuple):
+    """What is static about an optimizer's `step()`. `update` takes it as `text`."""
+
+    in_backward: bool
+    on_host: bool  # the optimizer has kept gradients already, or has tables that only the host can reach
+    tables: Sequence[
+        tuple[int, str, int]
+    ]  # for each of `weights`: its number, its rule's key, its first hyperparameter
+
+    @property
+    def text(self) -> str:
+        return json.dumps(self)
+
+    @staticmethod
+    def parse(text: str) -> "TracedStep":
+        return TracedStep(*json.loads(text))
+
+
+def describe(spec: Spec, batch_sizes: int | None, tables: Sequence[int | None]) -> str:
+    """One line of `submit`'s `calls`, for a lookup that has so many `batch_sizes`."""
+    return json.dumps([spec.text, batch_sizes, tables])
+
+
+@functools.lru_cache(maxsize=1024)
+def _parse(calls: str) -> list[tuple[Spec, int | None, tuple[int | None, ...]]]:
+    return [(Spec.parse(spec), count, tuple(tables)) for spec, count, tables in map(json.loads, calls.split("\n"))]
+
+
+def gradients_of(
+    indices: Sequence[Any],
+    offsets: Sequence[Any],
+    per_sample_weights: Sequence[Any],
+    batch_sizes: Sequence[Any],
+    grads: Sequence[Any],
+    calls: str,
+) -> list[PendingGradient]:
+    """From the last arguments of `submit`."""
+    gradients, start = [], 0
+    for (spec, count, tables), grad, *vectors in zip(
+        _parse(calls), grads, indices, offsets, per_sample_weights, strict=True
+    ):
+        sizes = None if count is None else batch_sizes[start : (start := start + count)]
+        gradients.append(PendingGradient(spec, Batch(*vectors, sizes), grad, tables))  # type: ignore[call-arg]
+    return gradients
+
+
+def written_numbers(gradients: Sequence[PendingGradient]) -> list[int]:
+    """Those of `submit`'s `tables`. One in host memory is left out: its cache would take the graph for a stranger."""
+    pairs = [pair for gradient in gradients for pair in zip(gradient.tables, gradient.spec.tables, strict=True)]
+    return sorted({number for number, table in pairs if number is not None and table.placement == "device"})
+
+
+def _fake_submit(handle: Tensor, tables: Sequence[Tensor], *arguments: Any) -> None:
+    for gradient in gradients_of(*arguments):
+        check_backward(*gradient)
+
+
+def _submit(handle: Tensor, tables: Sequence[Tensor], *arguments: Any) -> None:
+    receiver, gradients = backward_queue.named_by(handle), gradients_of(*arguments)
+    for gradient in gradients:
+        check_backward(*gradient)
+    if not tables:
+        return backward_queue.submit(receiver, gradients)
+    weights = receiver.weights()
+    with _standing_in(tables, [weights[number] for number in written_numbers(gradients)]):
+        backward_queue.submit(receiver, gradients)
+
+
+def _update(handle: Tensor, weights: list[Tensor], state: list[Tensor], _: object, hypers: Tensor, text: str) -> None:
+    receiver, step = backward_queue.named_by(handle), TracedStep.parse(text)
+    own_weights, own_state, _ = receiver.tensors([number for number, *_ in step.tables])
+    if step.in_backward:  # `submit` has changed the state itself, and the graph may be about to write a copy back
+        for given, own in zip(state, own_state, strict=True):
+            if given.data_ptr() != own.data_ptr():
+                given.copy_(own)
+    else:
+        with _standing_in([*weights, *state], [*own_weights, *own_state]):
+            receiver.apply_kept(hypers)
+
+
+@contextlib.contextmanager
+def _standing_in(given: Sequence[Tensor], own: Sequence[Tensor]) -> Iterator[None]:
+    """Has what is done to an optimizer's own tensors happen to the copies that a functional graph passes instead."""
+    copies = [
+        (copy, real.detach()) for copy, real in zip(given, own, strict=True) if copy.data_ptr() != real.data_ptr()
+    ]
+
+    def exchange() -> None:
+        for copy, real in copies:
+            before = real.clone()
+            real.copy_(copy)
+            copy.detach().copy_(before)
+
+    exchange()
+    try:
+        yield
+    finally:
+        exchange()
+
+
+# Hands over lookups' gradients. They wait for the end of the backward pass; in a graph that has the whole pass, this
+# is its end, and `tables` are those that change here. A backward graph passes none: torch 2.11 forbids it to mutate a
+# Parameter, and 2.14 copies one under checkpointing.
+submit = define(
+    "submit(Tensor(a!) handle, Tensor(b!)[] tables, Tensor[] indices, Tensor[] offsets, Tensor?[] per_sample_weights, "
+    "SymInt[] batch_sizes, Tensor[] grads, str calls) -> ()",
+    _submit,
+    _fake_submit,
+)
+
+# `step()`. Each table has its step count and then its rule's tensors in `state`, and a seed if its rule needs one.
+update = define(
+    "update(Tensor(a!) handle, Tensor(b!)[] weights, Tensor(c!)[] state, Tensor[] seeds, Tensor hypers, str text) -> ()",
+    torch.no_grad()(_update),
+    lambda *_: None,
+)
+
+# `zero_grad()`.
+discard = define(
+    "discard(Tensor(a!) handle, bool on_host) -> ()",
+    lambda handle, _: backward_queue.named_by(handle).discard_kept(),
+    lambda *_: None,
+)

@@ -1,0 +1,126 @@
+"""One update per row per `backward()`.
+
+A lookup's backward cannot know whether another lookup of the same table is still to come, so it only submits its
+ids and gradient. At the end of the pass each optimizer gets all of its share, and launches once. Everything else in
+the pass therefore sees the rows as they were, and a pass that raises changes no table.
+"""
+
+import contextlib
+import functools
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from .._compat import engine, versions
+from ..errors import UsageError
+from ..launch import PendingGradient
+from .lookups import vectors_of
+
+
+class Receiver(Protocol):
+    """An optimizer's tables."""
+
+    def route(self, gradient: PendingGradient) -> Iterable[tuple["Receiver", PendingGradient]]:
+        """Who is to get which part. Another optimizer may have taken over since the forward."""
+
+    def receive(self, gradients: Sequence[PendingGradient]) -> Callable[[], None]:
+        """Does all that can fail, and returns what applies or keeps the gradients."""
+
+
+class _Submitted(NamedTuple):
+    receiver: Receiver
+    gradient: PendingGradient
+    versions: list[int]
+    stream: torch.cuda.Stream | None  # the forward's; the callback runs on that of backward()'s caller
+
+
+class _Pass:
+    """Only the autograd engine holds this, as a callback, so a backward that raises takes its work with it."""
+
+    def __init__(self) -> None:
+        self.work: dict[Callable[[list[Any]], None], list[Any]] = {}
+
+    @torch.compiler.disable  # backward() may have been called from a compiled function
+    def finish(self) -> None:
+        work, self.work = self.work, {}
+        for finish, items in work.items():
+            finish(items)
+
+
+_numbers = itertools.count(1)
+_receivers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_passes: dict[object, weakref.ref[_Pass]] = {}  # not a WeakValueDictionary, whose Python would run at every step
+_lock = threading.Lock()  # a pass has a thread for each device
+
+
+def new_handle(receiver: Receiver) -> Tensor:
+    """A tensor by which a graph names `receiver`.
+
+    It is an input and not a constant, so one graph serves every instance. It is read by value, as Inductor may copy
+    it, and is 1-D, as Inductor moves a 0-d input of a CUDA graph to the GPU.
+    """
+    number = next(_numbers)
+    _receivers[number] = receiver
+    with torch.inference_mode(False):
+        handle = torch.tensor([number], device="cpu")
+    vars(handle)["receiver"] = receiver  # an outstanding backward keeps its tables alive
+    return handle
+
+
+def named_by(handle: Tensor) -> Any:
+    return _receivers[int(handle)]
+
+
+def defer(finish: Callable[[list[Any]], None], items: Iterable[Any]) -> None:
+    """Calls `finish` once, with all its items, when this backward pass has succeeded. Outside one, that is now."""
+    task = engine.current_pass()
+    if task is None:
+        return finish(list(items))
+    with _lock:
+        current = _passes[task]() if task in _passes else None
+        if current is None or not current.work:
+            current = _Pass()
+            _passes[task] = weakref.ref(current, functools.partial(_passes.pop, task))
+            engine.at_end_of_pass(current.finish)
+        current.work.setdefault(finish, []).extend(items)
+
+
+def submit(receiver: Receiver, gradients: Sequence[PendingGradient]) -> None:
+    routed = [part for gradient in gradients for part in receiver.route(gradient)]
+    defer(_finish, [_noted(*part) for part in routed])
+
+
+def _noted(receiver: Receiver, gradient: PendingGradient) -> _Submitted:
+    stream = torch.cuda.current_stream(gradient.grad.device) if gradient.grad.is_cuda else None
+    return _Submitted(receiver, gradient, versions(_tensors(gradient)), stream)
+
+
+def _tensors(gradient: PendingGradient) -> tuple[Tensor, ...]:
+    return gradient.grad, *vectors_of(gradient.batch)
+
+
+def _finish(items: list[_Submitted]) -> None:
+    by_receiver: dict[Receiver, list[PendingGradient]] = {}
+    for receiver, gradient, noted, stream in items:
+        if stream is not None and stream != (current := torch.cuda.current_stream(stream.device)):
+            current.wait_stream(stream)
+            for tensor in _tensors(gradient):
+                tensor.record_stream(current)
+        if versions(_tensors(gradient)) != noted:
+            raise UsageError(
+                "A lookup's ids or output gradient were changed in place during backward(), before the update read "
+                "them. No table was changed. Make the hook that does this work on a copy."
+            )
+        by_receiver.setdefault(receiver, []).append(gradient)
+    if engine.is_nested():
+        # Reentrant checkpointing runs a pass within a pass, which may go on to add to what these gradients share.
+        copies = [_noted(item.receiver, item.gradient._replace(grad=item.gradient.grad.clone())) for item in items]
+        return engine.in_outer_pass(functools.partial(defer, _finish, copies))
+    with torch.no_grad() if torch.is_grad_enabled() else contextlib.nullcontext():
+        for commit in [receiver.receive(gradients) for receiver, gradients in by_receiver.items()]:
+            commit()
