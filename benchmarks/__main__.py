@@ -63,7 +63,7 @@ def print_results(title: str, results: list[Result]) -> None:
     peer = min(result.milliseconds for result in results if not result.ours)
     for r in results:
         print(
-            f"  {r.contender:<13}{r.milliseconds:9.3f} ms{peer / r.milliseconds:7.2f}x"
+            f"  {r.contender:<14}{r.milliseconds:9.3f} ms{peer / r.milliseconds:7.2f}x"
             f"{r.gigabytes_per_second:8.1f} GB/s   peak {_megabytes(r.peak_megabytes)}",
             flush=True,
         )

@@ -39,12 +39,16 @@ class Contender:
     forward: Callable[..., Tensor]
     optimizer: torch.optim.Optimizer | None = None
     arguments: Callable[[Tensor, Tensor], Sequence[Any]] = lambda *batch: batch  # not timed
+    whole_step: Callable[..., object] | None = None  # takes the output's gradient, and then the arguments
 
     def lookup(self, arguments: Sequence[Any]) -> Tensor:
         with torch.no_grad():
             return self.forward(*arguments)
 
     def step(self, arguments: Sequence[Any], grad: Tensor) -> None:
+        if self.whole_step:
+            self.whole_step(grad, *arguments)
+            return
         self.forward(*arguments).backward(grad)
         if self.optimizer:
             self.optimizer.step()
@@ -63,9 +67,23 @@ def ours(workload: Workload, scenario: Scenario, device: torch.device) -> list[C
     torch.compiler.reset()
     forms = {"eager": module, "compiled": torch.compile(module, fullgraph=True, dynamic=True)}
     rule = "adam" if scenario.adam else "rowwise_adagrad"
-    return [
-        Contender(f"tbe {name}", True, rule, module.table_weights(), form, optimizer) for name, form in forms.items()
-    ]
+    found = [Contender(f"tbe {name}", True, rule, module.table_weights(), f, optimizer) for name, f in forms.items()]
+
+    @torch.compile(fullgraph=True, dynamic=True)
+    def graph(grad: Tensor, *batch: Tensor) -> Tensor:
+        output = module(*batch)
+        output.backward(grad)
+        optimizer.step()
+        return output.detach()  # or the lookup, on which this gradient does not depend, would be dropped
+
+    # The flag is read only while a graph is compiled.
+    def first_step(*arguments: Tensor) -> None:
+        with torch._dynamo.config.patch(trace_autograd_ops=True):
+            graph(*arguments)
+        found[-1].whole_step = graph
+
+    found.append(dataclasses.replace(found[-1], name="tbe one graph", whole_step=first_step))
+    return found
 
 
 class Loop(nn.Module):

@@ -13,7 +13,7 @@ from unittest import mock
 import torch
 from torch import nn
 
-from tbe_inductor.runtime import calls
+from tbe_inductor.runtime import loader, lookups
 
 from . import contenders, measure
 from .contenders import SCENARIOS
@@ -55,8 +55,8 @@ def call_microseconds(tables: int) -> float:
     workload = Workload([1000] * tables, [16] * tables, [4] * tables, 64)
     module = contenders.ours(workload, _FLOAT32, _CPU)[0].forward
     call = functools.partial(module, *workload.draw(torch.Generator()))
-    idle = mock.patch.object(calls, "function_for", return_value=lambda *_: None)
-    with idle, mock.patch.dict(calls.known, clear=True):
+    idle = mock.patch.object(loader, "load", return_value=lambda *_: None)
+    with idle, mock.patch.dict(lookups.plan_cache, clear=True):
         return 1e3 * measure.milliseconds(measure.race([lambda: call], 20_000, _CPU)[0])
 
 

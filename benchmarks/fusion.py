@@ -25,7 +25,7 @@ def compare(workload: Workload, device: torch.device, rounds: int) -> dict[str, 
     """Every contender's `join` is compiled, and the loop's is also spared its own `cat`."""
     run = Run(workload, SCENARIOS["float32"], device)
     run.add_peers()
-    module, _, *peers = run.contenders
+    module, peers = run.contenders[0], [contender for contender in run.contenders if not contender.ours]
     dense, compiled_join = torch.rand(workload.batch_size, 16, dtype=torch.bfloat16, device=device), torch.compile(join)
 
     def apart(contender: Contender, *arguments: Any) -> Tensor:

@@ -22,7 +22,9 @@ from unittest import mock
 
 import torch
 
+from tbe_inductor.launch import update
 from tbe_inductor.runtime import loader
+from tbe_inductor.templates import RowType, Variant, render_with
 
 from . import measure
 from .contenders import SCENARIOS
@@ -36,6 +38,8 @@ WORKLOADS = {name: dataclasses.replace(workload, batch_size=16_384) for name, wo
 TOYS = {"uniform": Workload([20], [8], [2], 2)}
 # The constants of the generated source, and the task that each bears on.
 CONSTANTS = {"IN_FLIGHT": "lookup", "BAGS": "lookup", "RUNS": "step", "DEPTH": "step", "SHORT": "step", "CHUNK": "step"}
+# Those that a grid depends on too.
+SHARED: dict[str, tuple[type, str]] = {"BAGS": (Variant, "bags_per_program"), "RUNS": (RowType, "runs_per_program")}
 TRIALS = [(constant, factor) for constant in CONSTANTS for factor in (0.5, 2)]
 TESTED_TARGETS = {
     'the same results under mode="reduce-overhead"': "test_reduce_overhead_trains_as_eager_does",
@@ -97,7 +101,7 @@ def copy_bandwidth(device: torch.device) -> float:
 
 
 def benchmark(workload: Workload, device: torch.device, rounds: int) -> dict[str, float]:
-    """Milliseconds of each task, ours (the faster of eager and compiled) and the loop's."""
+    """Milliseconds of each task, ours (the fastest form) and the loop's."""
     run = Run(workload, SCENARIOS["float32"], device)
     if device.type != "cuda":
         del run.contenders[1:]
@@ -115,19 +119,26 @@ def benchmark(workload: Workload, device: torch.device, rounds: int) -> dict[str
 @contextlib.contextmanager
 def scaled(constant: str, factor: float) -> Iterator[list[int]]:
     """Kernels that are loaded meanwhile have `constant` multiplied by `factor`. Yields the values that it has taken."""
-    render, values = loader.render, []
+    values = []
 
-    def replace(match: re.Match[str]) -> str:
-        values.append(max(int(int(match[2]) * factor), 1))
-        return f"{match[1]}{values[-1]}"
+    def scale(value: int) -> int:
+        values.append(max(int(value * factor), 1))
+        return values[-1]
 
-    def render_scaled(variant: Any) -> str:
-        return re.sub(rf"\b({constant}(?:=| = tl\.constexpr\())(\d+)", replace, render(variant))
+    def render(source: Any) -> str:
+        text, pattern = render_with(source, None), rf"\b({constant}(?:=| = tl\.constexpr\())(\d+)"
+        return text if constant in SHARED else re.sub(pattern, lambda m: f"{m[1]}{scale(int(m[2]))}", text)
 
-    loader.load.cache_clear()
-    with mock.patch.object(loader, "render", render_scaled):
+    with contextlib.ExitStack() as patches:
+        patches.callback(loader.load.cache_clear)
+        patches.enter_context(mock.patch.object(loader, "render", render))
+        if constant in SHARED:
+            usual = getattr(*SHARED[constant]).fget
+            patches.enter_context(mock.patch.object(*SHARED[constant], property(lambda self: scale(usual(self)))))
+        elif constant == "CHUNK":
+            patches.enter_context(mock.patch.object(update, "CHUNK", scale(update.CHUNK)))
+        loader.load.cache_clear()
         yield values
-    loader.load.cache_clear()
     if not values:
         raise SystemExit(f"No kernel with the constant {constant} was loaded.")
 

@@ -44,17 +44,18 @@ class Run:
     def verify(self) -> None:
         for contender in self.contenders:
             for state in contender.optimizer.state.values() if contender.ours and contender.optimizer else ():
-                for tensor in state.values():  # eager and compiled share an optimizer
+                for tensor in state.values():  # our forms share an optimizer
                     tensor.zero_()
             verify(contender, self.scenario, *self._draw())
 
     def time(self, task: str, rounds: int) -> list[Result]:
-        entrants = [functools.partial(self.work, contender, task) for contender in self.contenders]
+        taking_part = [contender for contender in self.contenders if task == "step" or not contender.whole_step]
+        entrants = [functools.partial(self.work, contender, task) for contender in taking_part]
         samples = measure.race(entrants, rounds, self.device)
 
         row_bytes = self.workload.elements * self.scenario.dtype.itemsize
         results = []
-        for contender, seconds in zip(self.contenders, map(statistics.median, samples), strict=True):
+        for contender, seconds in zip(taking_part, map(statistics.median, samples), strict=True):
             peak = measure.peak_bytes(self.work(contender, task), self.device)
             results.append(
                 Result(contender.name, contender.ours, seconds * 1e3, row_bytes / seconds / 1e9, peak and peak / 1e6)
@@ -75,5 +76,5 @@ class Run:
 
 
 def speedup(results: list[Result]) -> float:
-    """The fastest peer's time over ours, eager or compiled."""
+    """The fastest peer's time over that of our fastest form."""
     return min(r.milliseconds for r in results if not r.ours) / min(r.milliseconds for r in results if r.ours)

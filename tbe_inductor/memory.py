@@ -1,4 +1,4 @@
-"""Huge pages for tables, their state, and large outputs; and host memory that a GPU can reach."""
+"""Huge pages for tables and their state, and host memory that a GPU can reach."""
 
 import contextlib
 import ctypes
@@ -6,6 +6,8 @@ import mmap
 import os
 import threading
 import weakref
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +19,14 @@ _FEW_PAGES = 64 << 10
 _MADV_COLLAPSE = 25
 _PORTABLE_MAPPED = 3  # cudaHostRegisterPortable | cudaHostRegisterMapped
 
-_pinned: weakref.WeakKeyDictionary[torch.UntypedStorage, torch.device] = weakref.WeakKeyDictionary()
+
+class _Pinned(NamedTuple):
+    device: torch.device
+    extent: tuple[int, int]  # the address and the bytes
+    release: Callable[[], object]
+
+
+_pinned: weakref.WeakKeyDictionary[torch.UntypedStorage, _Pinned] = weakref.WeakKeyDictionary()
 
 
 class _Pages:
@@ -67,22 +76,33 @@ def home(placement: str, device: torch.device) -> torch.device:
 
 def pin(tensor: Tensor, device: torch.device) -> None:
     """Lets kernels on `device` use a CPU tensor's address. `pin_memory()` would copy it, into a power of two bytes."""
-    if device.type != "cuda" or not tensor.is_cpu or (storage := tensor.untyped_storage()) in _pinned:
+    if device.type != "cuda" or not tensor.is_cpu:
         return
+    storage = tensor.untyped_storage()
+    extent = storage.data_ptr(), storage.nbytes()
+    if known := _pinned.get(storage):
+        if known.extent == extent:
+            return
+        known.release()  # its memory has moved, as by `share_memory_()`
+    release: Callable[[], object] = bool
     if not tensor.is_pinned():
-        if error := int(torch.cuda.cudart().cudaHostRegister(storage.data_ptr(), storage.nbytes(), _PORTABLE_MAPPED)):
+        if error := int(torch.cuda.cudart().cudaHostRegister(*extent, _PORTABLE_MAPPED)):
+            # CUDA keeps the error for whichever launch comes next, and torch has no other way to take it.
+            with contextlib.suppress(RuntimeError):
+                torch.ones(1, device=device)
             raise SetupError(
                 f"CUDA could not pin the {storage.nbytes():,} bytes of a host table or its state (error {error}). "
                 'Free some memory, copy a memory-mapped table, or use placement="device".'
             )
-        weakref.finalize(storage, _unpin, storage.data_ptr(), device).atexit = False
-    _pinned[storage] = device
+        release = finalizer = weakref.finalize(storage, _unpin, storage.data_ptr(), device)
+        finalizer.atexit = False
+    _pinned[storage] = _Pinned(device, extent, release)
 
 
 def wait_for_gpu(tensor: Tensor) -> None:
     """Makes it safe for the host to read or write a tensor that kernels may be using."""
-    if _pinned and (device := _pinned.get(tensor.untyped_storage())):
-        torch.cuda.synchronize(device)
+    if _pinned and (known := _pinned.get(tensor.untyped_storage())):
+        torch.cuda.synchronize(known.device)
 
 
 def _unpin(address: int, device: torch.device) -> None:
@@ -92,6 +112,8 @@ def _unpin(address: int, device: torch.device) -> None:
 
 def gather_pages(table: Tensor) -> None:
     """Has Linux (6.1 on) move a table that torch allocated onto huge pages. Its address stays the same."""
+    if type(table) not in (Tensor, torch.nn.Parameter):
+        return
     storage = table.untyped_storage()
     if not (table.is_cpu and hasattr(mmap, "MADV_HUGEPAGE") and storage.resizable()) or storage.is_shared():
         return

@@ -1,6 +1,8 @@
 """A module, its optimizers and the oracle, driven side by side."""
 
+import contextlib
 import dataclasses
+import sys
 
 import numpy as np
 import torch
@@ -32,6 +34,22 @@ def snapshot(module, *optimizers):
 
 def assert_same_bits(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+@contextlib.contextmanager
+def our_python():
+    """Collects the names of the package's functions that are called."""
+    called, package = [], tbe.__path__[0]
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_code.co_filename.startswith(package):
+            called.append(frame.f_code.co_name)
+
+    sys.setprofile(note)
+    try:
+        yield called
+    finally:
+        sys.setprofile(None)
 
 
 @dataclasses.dataclass

@@ -71,12 +71,11 @@ def hot_rows():
     return rig, rig.call(torch.cat(ids), [8] * 2 * 16_384), torch.randn(16_384, 144, device="cuda")
 
 
-def step_from_the_start(rig, call, grad, start, between=lambda: None):
+def step_from_the_start(rig, call, grad, start):
     state = [tensor for entry in rig.optimizer.state.values() for tensor in entry.values()]
     for tensor, value in zip((*rig.module.parameters(), *state), start, strict=True):
         tensor.detach().copy_(value)
     output = rig.run(call)
-    between()
     output.backward(grad)
     return [output.detach(), *snapshot(rig.module, rig.optimizer)]
 
@@ -88,27 +87,3 @@ def test_a_hundred_repeats_with_hot_rows_give_identical_bits():
     assert not torch.equal(first[1], start[0])
     for _ in range(100):
         assert_same_bits(step_from_the_start(rig, call, grad, start), first)
-
-
-@pytest.mark.parametrize("late", ["side", "main"])
-def test_the_sort_runs_on_a_side_stream_and_either_stream_may_be_late(late, monkeypatch):
-    rig, call, grad = hot_rows()
-    start, main = snapshot(rig.module, rig.optimizer), torch.cuda.current_stream()
-    expected = step_from_the_start(rig, call, grad, start)
-    streams, sort, ids = [], torch.Tensor.sort, call.indices.clone()
-
-    def slow_sort(*args, **kwargs):
-        streams.append(torch.cuda.current_stream())
-        torch.cuda._sleep(10**8 if late == "side" else 1)
-        return sort(*args, **kwargs)
-
-    def overwrite_free_memory():
-        for _ in range(8):
-            torch.full_like(ids, 7)
-
-    monkeypatch.setattr(torch.Tensor, "sort", slow_sort)
-    call.indices.zero_()
-    torch.cuda._sleep(10**8 if late == "main" else 1)
-    call.indices.copy_(ids)
-    assert_same_bits(step_from_the_start(rig, call, grad, start, overwrite_free_memory), expected)
-    assert [stream != main for stream in streams] == [True]

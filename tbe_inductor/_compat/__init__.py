@@ -152,7 +152,7 @@ def is_step_observed(optimizer: torch.optim.Optimizer) -> bool:
     """Whether a hook or a profiler would see `optimizer.step()`."""
     own_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
     hooks = own_hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks
-    return bool(hooks) or torch.autograd._profiler_enabled()
+    return bool(hooks) or (not torch.compiler.is_dynamo_compiling() and torch.autograd._profiler_enabled())
 
 
 def is_lazy(tensor: torch.Tensor) -> bool:

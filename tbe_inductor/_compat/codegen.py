@@ -114,6 +114,9 @@ class Statement(ir.ExternKernel):
         return self.is_kept
 
     def codegen(self, wrapper: Any) -> None:
+        if self.should_allocate() and self.name in V.graph.removed_buffers:  # nothing reads it, but the lines write it
+            V.graph.removed_buffers.remove(self.name)
+            wrapper.codegen_allocation(self)
         for write in self.writers:
             write(wrapper, self)
 

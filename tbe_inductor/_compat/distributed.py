@@ -17,15 +17,19 @@ def is_running() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
+def active_ddp() -> Any:
+    return DistributedDataParallel._active_ddp_module
+
+
 def note_active_ddp() -> None:
     """Adds the module whose forward is running to `ddp_modules`. It leaves no other mark on what it wraps."""
-    if (ddp := DistributedDataParallel._active_ddp_module) is not None:
+    if (ddp := active_ddp()) is not None:
         _note_ddp(id(ddp))  # Dynamo guards on the id
 
 
 @torch.compiler.assume_constant_result
 def _note_ddp(_: int) -> None:
-    ddp_modules.add(DistributedDataParallel._active_ddp_module)  # type: ignore[arg-type]
+    ddp_modules.add(active_ddp())
 
 
 def replicated_by(ddp: DistributedDataParallel) -> list[Tensor]:

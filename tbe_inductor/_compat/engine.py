@@ -86,5 +86,7 @@ def only_inlined(function: Any) -> Any:
 
 
 def mark_static(tensor: torch.Tensor) -> None:
-    """Lets a CUDA graph write to an input in place, as it does to a Parameter."""
+    """Has an input treated as a Parameter is: its shape is not symbolic, and a CUDA graph writes to it in place."""
+    # `mark_static` would take this for a call in the graph, as Dynamo is at work.
+    vars(tensor).update(_dynamo_static_indices=set(range(tensor.dim())), _has_dynamo_dim_marking=True)
     torch._dynamo.mark_static_address(tensor, guard=False)

@@ -11,8 +11,10 @@ import torch
 from torch import Tensor, fx
 from torch._dynamo.backends import registry
 from torch._dynamo.source import TensorPropertySource
+from torch._inductor import config
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
 from torch.utils._sympy.functions import FloorDiv as FloorDiv
 
 
@@ -107,3 +109,19 @@ def written_between(first: fx.Node, last: fx.Node) -> list[fx.Node]:
                 [given[argument.name] for argument in schema.arguments if argument.is_write], written.append
             )
     return written
+
+
+def may_be_partitioned(graph: fx.Graph) -> bool:
+    """Whether Inductor records CUDA graphs, and may have to leave one for a node and go on in another."""
+
+    def devices(nodes: Sequence[fx.Node]) -> set[str]:
+        values = pytree.tree_leaves([node.meta.get("val") for node in nodes])
+        return {value.device.type for value in values if isinstance(value, Tensor)}
+
+    def cuts(node: fx.Node) -> bool:
+        if isinstance(node.target, torch._ops.HigherOrderOperator) or node.meta.get("unbacked_bindings"):
+            return True
+        is_download = "cpu" in devices([node]) and "cuda" in devices(node.all_input_nodes)
+        return is_download or torch.Tag.cudagraph_unsafe in getattr(node.target, "tags", ())
+
+    return bool(config.triton.cudagraphs) and any(map(cuts, graph.nodes))

@@ -72,7 +72,8 @@ def report_backward(launcher: GraphLauncher, specs: Sequence[Spec], errors: Any)
 
     def write(wrapper: Any, _: object) -> None:
         if V.graph.cpp_wrapper:
-            return package.write_backward_report(wrapper, specs, errors)
+            package.write_backward_report(wrapper, specs, errors)
+            return
         found = f"{errors.get_name()}.tolist()"
         call = f"report_backward([{', '.join(_spec(wrapper, spec) for spec in specs)}], {found})"
         wrapper.writeline(f"if any({found}): {_module(wrapper, 'bounds')}.{call}")

@@ -23,7 +23,6 @@ def launch(
     layout: Any,
 ) -> codegen.Statement:
     """With a `layout`, the node is the kernel's "output" itself."""
-    require_cpp_toolchain()
     values = {name: arguments[name] for name in source.parameters if name in arguments}
     values = {name: codegen.in_memory(v) if isinstance(v, ir.IRNode) else v for name, v in values.items()}
 
@@ -41,7 +40,6 @@ def launch(
 
 def describe(device: torch.device, records: Any, rows: Sequence[Sequence[Any]], after: Sequence[Any]) -> None:
     """Fills `records`. One kernel serves every lookup, so that a new set of tables compiles nothing."""
-    require_cpp_toolchain()
     fields = [field for row in rows for field in row]
 
     def write(wrapper: Any, node: Any) -> None:
@@ -96,6 +94,7 @@ def _constants(wrapper: Any, numbers: Sequence[int]) -> str:
 
 
 def _call(wrapper: Any, device: torch.device, source: Variant | Helper, texts: Mapping[str, str]) -> None:
+    require_cpp_toolchain()
     text, types = render(source), cpp_types(source)
 
     def define(name: str) -> None:

@@ -12,6 +12,7 @@ import torch
 from .._compat import V, codegen, ir, lowering, pytree
 from ..launch import Address, Launcher, Length, Size
 from ..runtime.loader import backend_for
+from ..spec import Spec
 from ..templates import BoundsErrors, Helper, Variant
 from . import cpp, triton
 
@@ -23,6 +24,8 @@ _VIEWS = (aten.reshape.default, aten.slice.Tensor)
 class Notes:
     """What the lowerings of one graph tell those that come later."""
 
+    backend: str = ""  # set by a review, which may want the kernels of another device
+    lookups: list[tuple[Spec, Variant, str]] = dataclasses.field(default_factory=list)  # with their outputs' names
     checked: list[Any] = dataclasses.field(default_factory=list)  # the lookups' records of errors, once reported
     hosted: list[Any] = dataclasses.field(default_factory=list)  # the tables in host memory that they read
     gradients: dict[torch.fx.Node, list[Any]] = dataclasses.field(default_factory=dict)  # by the `update` to take them
@@ -36,8 +39,9 @@ class GraphLauncher(Launcher):
     """Serves one op."""
 
     def __init__(self, device: torch.device) -> None:
-        self.backend, self.device = backend_for(device), device
+        self.backend, self.device = Notes.of_graph().backend or backend_for(device), device
         self.after: list[Any] = []  # buffers that have to be complete before any launch
+        self.aligned: set[str] = set()  # inputs on the CPU that start at a multiple of 16 bytes
         self.into_cat = False  # whether an output's layout is left to the `cat` that it is a piece of
         self._addressed: dict[str, list[Any]] = {}  # by the records that point to them
         self._last: Any = None
@@ -80,7 +84,8 @@ class GraphLauncher(Launcher):
 
         def of(buffer: Any) -> int:
             offset, itemsize = buffer.get_layout().offset, buffer.get_dtype().itemsize
-            is_known = self.device.type != "cpu" and buffer.get_name() not in V.graph.unaligned_buffers
+            name = buffer.get_name()
+            is_known = name in self.aligned or name not in V.graph.unaligned_buffers or bool(Notes.of_graph().backend)
             return math.gcd(16, int(offset) * itemsize) if is_known and sympy.sympify(offset).is_number else itemsize
 
         return min(of(codegen.in_memory(buffer)) for buffer in buffers)

@@ -75,7 +75,9 @@ class _Reading:
         if not cached and (launcher.device.type == "cpu" or not spec.hosted):
             return {}
         V.graph.disable_cudagraphs_reason = "a lookup reads tables in host memory"
-        records = launcher.call(library.open_caches, spec.text, self.weights, launcher.device)
+        is_aligned = all(self.sources["weights"][i].meta["val"].storage_offset() == 0 for i in spec.hosted)
+        launcher.aligned.update(self.weights[i].get_name() for i in spec.hosted if is_aligned)
+        records = launcher.call(library.open_caches, spec.text, self.weights, launcher.device, is_aligned)
         launcher.after += records
         V.graph.never_reuse_buffers.update(record.get_name() for record in records)
         by_table = {self.weights[i].get_name(): record for i, record in zip(cached, records, strict=False)}
@@ -100,6 +102,7 @@ def _(*args: Any) -> Any:
             plan, errors = reading.plan("lookup", **inputs)
             output = plan.look_up(reading.batch, list(map(codegen.size_of, node.meta["val"].shape)), errors, **operands)
             checks.report(launcher, spec, errors, plan.features, reading.weights[0])
+        Notes.of_graph().lookups.append((spec, plan.variant, output.get_name()))
         return output
 
     return epilogue.defer(fusion, launcher, look_up) if fusion else look_up({})
@@ -112,6 +115,9 @@ def _cat_of(result: fx.Node) -> fx.Node | None:
         return None
     pieces: Any = cat.args[0]
     if not all((piece.meta["val"].dim(), piece.meta["val"].dtype) == (2, example.dtype) for piece in pieces):
+        return None
+    # Inductor (2.14) allocates a cat's buffer anew in each CUDA graph that writes a piece of it.
+    if example.is_cuda and graphs.may_be_partitioned(cat.graph):
         return None
     cat.meta["tbe_cat"] = True
     return cat

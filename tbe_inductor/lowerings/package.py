@@ -51,8 +51,8 @@ def write_checks(
         rows, width = map(codegen.size_of, output_shape(spec, example))
         calls += [B, f"tbe::check_output({{{B if spec.pooled else N}, {width}}}, {_sizes([rows, width])})"]
     if V.graph.aot_mode and vectors[0].get_device().type != "cpu":  # Triton has the sizes that export saw in its text
-        shapes = [(vector, _sizes(vector.get_size())) for vector in vectors]
-        calls += [f"{_tensor(name, v)}.expect({shape}, {{1}})" for name, (v, shape) in zip(Batch._fields, shapes)]
+        named = zip(Batch._fields, vectors, strict=False)
+        calls += [f"{_tensor(name, vector)}.expect({_sizes(vector.get_size())}, {{1}})" for name, vector in named]
     wrapper.writeline(f"TBE_CHECK({'; '.join(calls)});")
 
 

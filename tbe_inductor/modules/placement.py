@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .. import _compat
 from ..errors import ConfigError
-from ..memory import home
+from ..memory import gather_pages, home
 from ..runtime import cache
 
 # All tables, by whether they are cached.
@@ -43,6 +43,11 @@ class PlacedTable(nn.Module):
     def _home(self) -> torch.device:
         return home(self.placement, self._device)
 
+    def _gather_pages(self) -> None:
+        """For a weight that torch has allocated, in converting or copying the module."""
+        for tensor in (*self.parameters(recurse=False), *self.buffers(recurse=False)):
+            gather_pages(tensor)
+
     def _claim(self, weight: Tensor) -> None:
         """A table that is not cached would not see the updates that are made to its twin's cache."""
         if any(_compat.own_parameters(other).get("weight") is weight for other in _tables[self.placement != "cached"]):
@@ -50,7 +55,9 @@ class PlacedTable(nn.Module):
 
     def _apply(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         if self.placement == "device":
-            return super()._apply(convert, recurse)
+            super()._apply(convert, recurse)
+            self._gather_pages()
+            return self
         self.write_back()
         example = convert(torch.empty(0, dtype=self.weight.dtype, device=self.device))
         if example.device != self.device:
@@ -78,4 +85,5 @@ class PlacedTable(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self._gather_pages()
         _tables[self.placement == "cached"].add(self)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import _compat, meta
+from ..errors import ShapeError
 from ..launch import PendingGradient, Target, UpdatePlan
 from ..meta import Batch
 from ..rules import GRADIENT
@@ -148,13 +149,19 @@ def _eager_table_grads(spec: Spec, batch: Batch, grad: Tensor, dtypes: str) -> l
     return outputs
 
 
-def _open_caches(spec_text: str, weights: Sequence[Tensor], device: torch.device) -> list[Tensor]:
-    caches = cache.reach_host(Spec.parse(spec_text), weights, device)
+def _open_caches(spec_text: str, weights: Sequence[Tensor], device: torch.device, is_aligned: bool) -> list[Tensor]:
+    spec = Spec.parse(spec_text)
+    for i in spec.hosted if is_aligned and device.type != "cpu" else ():
+        if weights[i].data_ptr() % 16:
+            raise ShapeError(
+                f"Table {spec.tables[i].name!r} must start at a multiple of 16 bytes. Call .clone() on it."
+            )
+    caches = cache.reach_host(spec, weights, device)
     cache.in_turn(caches.values(), lambda: None)
     return [own.record for own in caches.values()] or [torch.empty(0, dtype=torch.int64, device=device)]
 
 
-def _fake_open_caches(spec_text: str, weights: Sequence[Tensor], device: torch.device) -> list[Tensor]:
+def _fake_open_caches(spec_text: str, weights: Sequence[Tensor], device: torch.device, _: bool) -> list[Tensor]:
     lengths = [len(CacheRecord._fields) for table in Spec.parse(spec_text).tables if table.placement == "cached"]
     return [torch.empty(length, dtype=torch.int64, device=device) for length in lengths or [0]]
 
@@ -182,7 +189,10 @@ weight_grad = define_batched(
 
 # Only a lowering calls this. It pins the tables that are in host memory, and gives the record of each cached one.
 open_caches = define(
-    "open_caches(str spec, Tensor[] weights, Device device) -> Tensor[]", _open_caches, _fake_open_caches, on_host=True
+    "open_caches(str spec, Tensor[] weights, Device device, bool is_aligned) -> Tensor[]",
+    _open_caches,
+    _fake_open_caches,
+    on_host=True,
 )
 
 # Dense gradients, for tables that no fused optimizer trains.

@@ -81,10 +81,10 @@ def _submit(handle: Tensor, tables: Sequence[Tensor], *arguments: Any) -> None:
     receiver, gradients = backward_queue.named_by(handle), gradients_of(*arguments)
     for gradient in gradients:
         check_backward(*gradient)
-    if not tables:
-        return backward_queue.submit(receiver, gradients)
-    weights = receiver.weights()
-    with _standing_in(tables, [weights[number] for number in written_numbers(gradients)]):
+    if tables:
+        with _standing_in(tables, receiver.tensors(written_numbers(gradients))[0]):
+            backward_queue.submit(receiver, gradients)
+    else:
         backward_queue.submit(receiver, gradients)
 
 

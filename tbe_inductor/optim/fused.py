@@ -48,6 +48,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     _step_supports_amp_scaling = True
     # `apply_optimizer_in_backward` constructs one for a bare Parameter. It trains nothing: a sharder takes its place.
     _awaits_sharder = False
+    _opt_called = False
 
     def __init__(
         self,
@@ -138,8 +139,11 @@ class FusedOptimizer(torch.optim.Optimizer):
         @functools.wraps(func)
         @engine.only_inlined
         def step(self: FusedOptimizer, *args: Any, **kwargs: Any) -> Any:
+            self._opt_called = True
             return (observed if _compat.is_step_observed(self) else func)(self, *args, **kwargs)
 
+        # A scheduler would otherwise set that flag from a wrapper of its own, which Dynamo refuses to trace (2.14).
+        vars(step)["_wrapped_by_lr_sched"] = True
         return step
 
     @engine.only_inlined

@@ -14,6 +14,7 @@ from torch import Tensor
 from .. import _compat
 from ..errors import ConfigError, ShapeError, UsageError
 from ..launch import PendingGradient, Target, connected
+from ..memory import gather_pages
 from ..ops.owners import Owner
 from ..rules import Rule
 from ..runtime import cache
@@ -79,6 +80,7 @@ class OptimizerTables:
                     table.owner.optimizer._tables.lost.append(table.name)
                 table.attach(binding, self.handle, self._describe(binding, shapes))
             binding.weight.grad = None
+            gather_pages(binding.weight)
 
     def weights(self) -> list[Tensor]:
         try:

@@ -10,6 +10,8 @@ from torch.export import ExportedProgram
 
 from .._compat import dry_run, graphs
 from ..errors import ArgumentTypeError
+from ..memory import gather_pages
+from ..ops import library
 from .batching import batch_lookups
 from .report import Report
 
@@ -19,6 +21,9 @@ def backend(
 ) -> Callable[..., Any]:
     """Inductor, on a graph whose lookups are batched. That comes first, so Inductor's caches key on the result."""
     batch_lookups(module)
+    for node, value in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
+        if isinstance(value, nn.Parameter) and any(user.target is library.lookup for user in node.users):
+            gather_pages(value)
     return graphs.inductor(module, inputs, mode, options)
 
 

@@ -1,6 +1,7 @@
-"""Finds a model's kernels by rehearsing a forward and a backward pass, in which none of them is launched."""
+"""Finds a model's kernels by a dry run of a forward and a backward pass, in which none of them is launched."""
 
 import collections
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,7 @@ from .._compat import dry_run, graphs, pytree
 from ..errors import ArgumentTypeError
 from ..patterns import batch_lookups
 from ..spec import check_choice
-from ..templates import render
+from .fused import lookup_texts
 from .launches import Launches
 from .undo import Undo
 
@@ -22,7 +23,7 @@ _BACKENDS = {"cuda": "triton", "cpu": "cpp"}
 def kernels(model: nn.Module, *args: Any, target: str = "cuda", **kwargs: Any) -> dict[str, str]:
     """The source of each kernel that `model(*args, **kwargs)` and its backward run, in the order of their launches.
 
-    Stock tables are batched as `backend="tbe"` batches them. Under `torch.no_grad()` there is no backward. The model,
+    Stock tables are batched as `backend="tbe"` batches them, and a lookup has the epilogue that compiling gives it. Under `torch.no_grad()` there is no backward. The model,
     its optimizers, the arguments and the random generators are left as they were.
 
     Args:
@@ -38,7 +39,8 @@ def kernels(model: nn.Module, *args: Any, target: str = "cuda", **kwargs: Any) -
     # Detached, so that the backward stays out of any graph that made the arguments.
     args, kwargs = pytree.tree_map_only(Tensor, lambda t: t.detach().requires_grad_(t.requires_grad), (args, kwargs))
     inputs, launches = _tensors((args, kwargs)), Launches(_BACKENDS[target])
-    with Undo(model, inputs) as undo, dry_run.traced(model, _batched) as traced, _Rehearsal(launches, undo):
+    backend = functools.partial(_batched, launches)
+    with Undo(model, inputs) as undo, dry_run.traced(model, backend) as traced, _DryRun(launches, undo):
         outputs = [output for output in _tensors(traced(*args, **kwargs)) if output.requires_grad]
         leaves = [tensor for tensor in itertools.chain(model.parameters(), inputs) if tensor.requires_grad]
         if outputs and leaves and torch.is_grad_enabled():
@@ -46,8 +48,8 @@ def kernels(model: nn.Module, *args: Any, target: str = "cuda", **kwargs: Any) -
 
     texts: dict[str, list[str]] = collections.defaultdict(list)
     found = {}
-    for op, variant in launches.variants():
-        if (text := render(variant)) not in texts[op]:
+    for op, text in launches.texts():
+        if text not in texts[op]:
             texts[op].append(text)
             found[op if len(texts[op]) == 1 else f"{op}_{len(texts[op])}"] = text
     return found
@@ -59,7 +61,7 @@ def listing(texts: dict[str, str], target: str) -> str:
     return "\n\n".join(f"{comment} ==== {name} ===={text}" for name, text in texts.items())
 
 
-class _Rehearsal(dry_run.Interceptor):
+class _DryRun(dry_run.Interceptor):
     """Hands our ops to `launches`, and runs all others."""
 
     def __init__(self, launches: Launches, undo: Undo) -> None:
@@ -74,9 +76,15 @@ class _Rehearsal(dry_run.Interceptor):
         return op(*args, **kwargs or {})
 
 
-def _batched(graph: fx.GraphModule, inputs: list[Tensor]) -> Callable[..., Any]:
+def _batched(launches: Launches, graph: fx.GraphModule, inputs: list[Tensor]) -> Callable[..., Any]:
     batch_lookups(graph)
-    return graph.forward
+    texts = lookup_texts(graph, inputs, launches.backend)
+
+    def run(*args: Any) -> Any:
+        launches.fused = {spec: iter(own) for spec, own in texts.items()}
+        return graph.forward(*args)
+
+    return run
 
 
 def _tensors(tree: Any) -> list[Tensor]:

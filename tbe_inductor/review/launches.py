@@ -1,4 +1,4 @@
-"""Which variants the ops of one step launch."""
+"""Which kernels the ops of one step launch."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
@@ -12,7 +12,7 @@ from ..ops import library, stock, training
 from ..rules import GRADIENT
 from ..runtime.backward_queue import named_by
 from ..spec import Spec
-from ..templates import Inputs, RowType, Variant
+from ..templates import Inputs, RowType, Variant, render
 
 
 class Launches:
@@ -20,14 +20,15 @@ class Launches:
 
     def __init__(self, backend: str) -> None:
         self.backend = backend
-        self._immediate: list[tuple[str, Variant]] = []
+        self.fused: dict[Spec, Iterator[str | None]] = {}  # the texts of the running graph's lookups
+        self._immediate: list[tuple[str, str]] = []
         self._submitted: dict[Any, list[PendingGradient]] = {}
 
     def stand_in(self, op: Any, *args: Any) -> Any:
         """Notes a call of `op`, and returns made-up results of the right shapes."""
         return self.OPS[op](self, *(args if op in (training.submit, stock.pack) else library.parse(args)))
 
-    def variants(self) -> Iterator[tuple[str, Variant]]:
+    def texts(self) -> Iterator[tuple[str, str]]:
         """Updates come last: each optimizer launches one for each set of lookups that share tables."""
         yield from self._immediate
         for tables, submitted in self._submitted.items():
@@ -74,11 +75,12 @@ class Launches:
 
     def _note_reading(self, op: str, spec: Spec, batch: Batch, weights: Sequence[Tensor]) -> None:
         inputs = Inputs.of(self.backend, batch, spec.output_dtype)
-        self._immediate.append((op, reading_variant(op, spec, (weight.dtype for weight in weights), inputs)))
+        fused = next(self.fused.get(spec, iter(())), None) if op == "lookup" else None
+        self._immediate.append((op, fused or render(reading_variant(op, spec, [w.dtype for w in weights], inputs))))
 
     def _updating(
         self, gradients: Sequence[PendingGradient], row_types: Sequence[RowType], is_kept: bool = False
-    ) -> Variant:
+    ) -> str:
         dtypes, batches = {gradient.grad.dtype for gradient in gradients}, [gradient.batch for gradient in gradients]
         # Gradients that are kept for step(), or concatenated with those of another dtype, become float32.
         inputs = Inputs.of(
@@ -91,4 +93,4 @@ class Launches:
                 weighted=any(batch.per_sample_weights is not None for batch in batches),
                 variable_batch=True,
             )
-        return Variant.of("update", [gradient.spec for gradient in gradients], row_types, inputs)
+        return render(Variant.of("update", [gradient.spec for gradient in gradients], row_types, inputs))

@@ -49,7 +49,9 @@ def compile_for(architecture: str, step: Callable[[], object]) -> list[Usage]:
     def compile_only(function: Any, *args: Any, warmup: bool, **kwargs: Any) -> None:
         kernel = run(function, *args, warmup=True, **kwargs)
         counts = _read_cubin(kernel.asm, triton.knobs.nvidia.cuobjdump.path) if nvidia else _read_amdgcn(kernel.asm)
-        usages[kernel.hash] = Usage(kernel.name, kwargs.get("D"), *counts)
+        name = re.sub(r"\d+_kernel", "_kernel", kernel.name)  # an update has these for each type of row
+        dims = re.findall(r"\bD=(\d+)", function.src) if name != kernel.name else []
+        usages[kernel.hash] = Usage(name, int(dims[0]) if dims else None, *counts)
 
     with contextlib.ExitStack() as patches:
         patches.enter_context(mock.patch.object(triton.runtime.driver, "_active", driver))

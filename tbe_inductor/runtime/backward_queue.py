@@ -44,10 +44,11 @@ class _Pass:
 
     def __init__(self) -> None:
         self.work: dict[Callable[[list[Any]], None], list[Any]] = {}
+        self.is_finished = False
 
     @torch.compiler.disable  # backward() may have been called from a compiled function
     def finish(self) -> None:
-        work, self.work = self.work, {}
+        work, self.work, self.is_finished = self.work, {}, True
         for finish, items in work.items():
             finish(items)
 
@@ -78,16 +79,32 @@ def named_by(handle: Tensor) -> Any:
 
 def defer(finish: Callable[[list[Any]], None], items: Iterable[Any]) -> None:
     """Calls `finish` once, with all its items, when this backward pass has succeeded. Outside one, that is now."""
+    if current := _current_pass():
+        current.work.setdefault(finish, []).extend(items)
+    else:
+        finish(list(items))
+
+
+def queue_ahead_of(parameter: Tensor) -> None:
+    """Puts a pass's updates before any callback that `parameter`'s gradient leads to, as DDP's wait for its peers."""
+
+    def open_pass(_: Tensor) -> None:
+        _current_pass()
+
+    parameter.register_hook(torch.compiler.disable(open_pass))
+
+
+def _current_pass() -> _Pass | None:
     task = engine.current_pass()
     if task is None:
-        return finish(list(items))
+        return None
     with _lock:
         current = _passes[task]() if task in _passes else None
-        if current is None or not current.work:
+        if current is None or current.is_finished:
             current = _Pass()
             _passes[task] = weakref.ref(current, functools.partial(_passes.pop, task))
             engine.at_end_of_pass(current.finish)
-        current.work.setdefault(finish, []).extend(items)
+    return current
 
 
 def submit(receiver: Receiver, gradients: Sequence[PendingGradient]) -> None:
@@ -120,7 +137,8 @@ def _finish(items: list[_Submitted]) -> None:
     if engine.is_nested():
         # Reentrant checkpointing runs a pass within a pass, which may go on to add to what these gradients share.
         copies = [_noted(item.receiver, item.gradient._replace(grad=item.gradient.grad.clone())) for item in items]
-        return engine.in_outer_pass(functools.partial(defer, _finish, copies))
+        engine.in_outer_pass(functools.partial(defer, _finish, copies))
+        return
     with torch.no_grad() if torch.is_grad_enabled() else contextlib.nullcontext():
         for commit in [receiver.receive(gradients) for receiver, gradients in by_receiver.items()]:
             commit()

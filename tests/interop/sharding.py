@@ -19,8 +19,8 @@ from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCo
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 from tbe_inductor.interop import torchrec as ours
-from tbe_inductor.runtime import calls
-from tbe_inductor.runtime.plan import function_for
+from tbe_inductor.runtime import loader, lookups
+from tbe_inductor.templates import Variant
 
 CPU, LR, DIM, B = torch.device("cpu"), 0.1, 8, 4
 ADAGRAD = {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD, "learning_rate": LR, "eps": 1e-3}
@@ -212,16 +212,15 @@ def our_launches():
     """Lists the op of each kernel of ours that is launched. FBGEMM's modules may not run meanwhile."""
     launches = []
 
-    def counted(kernel, variant):
-        function = function_for(kernel, variant)
-        return lambda *arguments: (function(*arguments), launches.append(variant.op))
+    def counted(source, load=loader.load):
+        function, ops = load(source), [source.op] * isinstance(source, Variant)
+        return lambda *arguments: (function(*arguments), launches.extend(ops))
 
     theirs = "fbgemm_gpu.split_table_batched_embeddings_ops_training.{}TableBatchedEmbeddingBagsCodegen.forward".format
     never = mock.Mock(side_effect=AssertionError("FBGEMM ran"))
     with (
-        mock.patch("tbe_inductor.runtime.plan.function_for", counted),
-        mock.patch.object(calls, "function_for", counted),
-        mock.patch.dict(calls.known, clear=True),
+        mock.patch.object(loader, "load", counted),
+        mock.patch.dict(lookups.plan_cache, clear=True),
         mock.patch(theirs("Split"), never),
         mock.patch(theirs("Dense"), never),
     ):

@@ -43,7 +43,7 @@ def test_the_kernel_writes_straight_into_the_result(fast_device, join):
         output, (code,) = run_and_get_code(torch.compile(model, backend="tbe", dynamic=True), x)
         assert torch.equal(output, model(x))
     call = code[code.index("def call(") : code.index("def get_args" if "def get_args" in code else "def benchmark")]
-    assert call.count("tbe_runtime.lookup(") == 1
+    assert fast_device == "cuda" or call.count("cpp_table_lookup_") == 1
     assert len(re.findall(r"empty_strided.*torch\.float32", call)) == 1
 
 

@@ -1,5 +1,8 @@
 import dataclasses
 import functools
+import os
+import re
+from unittest import mock
 
 import pytest
 import torch
@@ -8,8 +11,8 @@ from torch._inductor.utils import run_and_get_code
 from torch.utils.checkpoint import checkpoint
 
 import tbe_inductor as tbe
-from tbe_inductor.runtime import plan
-from tbe_inductor.templates import render
+from tbe_inductor.runtime import loader
+from tbe_inductor.templates import Variant, render
 
 from ..rig import Rig, assert_same_bits, snapshot
 from ..serving.rig import Served
@@ -49,7 +52,7 @@ def frozen_with_learnt_weights():
 def called_twice_across_a_graph_break():
     def forward(self, indices, offsets):
         first = self.bags(indices, offsets)
-        return first + self.bags(indices.int(), offsets) if offsets[-1].item() > 0 else first
+        return first @ self.bags(indices.int(), offsets).T if offsets[-1].item() > 0 else first
 
     return Rig().attach("Adam"), forward, ["lookup", "lookup_2", "update"]
 
@@ -61,7 +64,7 @@ def accumulated_in_float16():
 
 def two_optimizers():
     rig = Rig().attach("SGD", only=["a"]).attach("Adam", only=["b"])
-    return rig, lambda self, *batch: self.bags(*batch), ["lookup", "update"]
+    return rig, lambda self, *batch: self.bags(*batch), ["lookup", "update", "update_2"]
 
 
 def quantised():
@@ -78,7 +81,7 @@ def cached():
 
 def checkpointed():
     def forward(self, *batch):
-        return checkpoint(lambda scale: self.bags(*batch).sin() * scale, self.scale, use_reentrant=False)
+        return checkpoint(lambda scale: self.bags(*batch).flip(0) * scale, self.scale, use_reentrant=False)
 
     return Rig().attach(), forward, ["lookup", "update"]
 
@@ -102,7 +105,7 @@ def test_the_text_is_what_a_real_step_hands_to_the_compiler(case, target, monkey
     rig, forward, names = case()
     model, call = Wrapper(forward, bags=rig.module, scale=nn.Parameter(torch.ones(()))), rig.draw(shortest=1)
     loaded = []
-    monkeypatch.setattr(plan, "load", lambda variant: loaded.append(render(variant)) or (lambda *_: None))
+    monkeypatch.setattr(loader, "load", lambda source: loaded.append(source) or mock.MagicMock())
     found = tbe.kernels(model, call.indices, call.offsets, target=target)
     assert list(found) == names
     assert not loaded
@@ -113,16 +116,44 @@ def test_the_text_is_what_a_real_step_hands_to_the_compiler(case, target, monkey
     getattr(output, "value", output).sum().backward()
     for optimizer in rig.optimizers:
         optimizer.step()
-    assert list(found.values()) == list(dict.fromkeys(loaded))
+    assert list(found.values()) == [render(source) for source in dict.fromkeys(loaded) if isinstance(source, Variant)]
+
+
+def whole_step_code(model, optimizer, *batch):
+    def step():
+        output = model(*batch)
+        output.backward(output.detach().flip(0))
+        optimizer.step()
+
+    with torch._dynamo.config.patch(trace_autograd_ops=True):
+        return run_and_get_code(torch.compile(step, backend="tbe", fullgraph=True))[1][0]
 
 
 def test_the_text_is_in_the_code_that_inductor_writes():
     rig = Rig(compiled=True).attach()
     call = rig.draw(shortest=1)
     found = tbe.kernels(rig.forward, call.indices, call.offsets, target="cpu")
-    _, (forward, backward) = run_and_get_code(lambda: rig.run(call).sum().backward())
-    assert found["lookup"] in forward
-    assert found["update"] in backward
+    code = whole_step_code(rig.module, rig.optimizer, call.indices, call.offsets)
+    assert list(found) == ["lookup", "update"]
+    assert all(text in code for text in found.values())
+
+
+@pytest.mark.parametrize("into_cat", [False, True])
+def test_a_lookup_is_shown_with_its_epilogue(device, into_cat):
+    def forward(self, *batch):
+        pooled = (self.bags(*batch) + self.bias).relu()
+        return torch.cat([pooled, self.bias.expand_as(pooled)], 1) if into_cat else pooled
+
+    rig, target = Rig(device), "cuda" if device == "cuda" or os.environ.get("TBE_BACKEND") else "cpu"
+    model, call = Wrapper(forward, bags=rig.module, bias=nn.Parameter(torch.ones(27, device=device))), rig.draw()
+    with torch.no_grad():
+        text = tbe.kernels(model, call.indices, call.offsets, target=target)["lookup"]
+        _, (code,) = run_and_get_code(torch.compile(model), call.indices, call.offsets)
+        on_meta = [model.to("meta"), call.indices.to("meta"), call.offsets.to("meta")]
+        assert tbe.kernels(*on_meta, target=target)["lookup"] == text
+    maths = [line.strip() for line in text.splitlines() if re.match(r"\s*(const Vec )?t(mp)?\d+ = ", line)]
+    assert any("maximum(" in line for line in maths)
+    assert all(line in code for line in maths)
 
 
 def test_a_stock_model_gives_the_kernels_of_the_backend():
@@ -133,12 +164,12 @@ def test_a_stock_model_gives_the_kernels_of_the_backend():
     ids, before = torch.randint(23, (4, 2)), snapshot(model)
     for _ in range(10):  # more than Dynamo would recompile one function
         assert list(tbe.kernels(model, ids)) == ["lookup", "table_grads"]
-    tbe.optim.SGD(model)
+    optimizer = tbe.optim.SGD(model)
     found = tbe.kernels(model, ids, target="cpu")
     assert_same_bits(snapshot(model), before)
     assert list(found) == ["lookup", "update"]
-    _, code = run_and_get_code(lambda: torch.compile(model, backend="tbe")(ids).sum().backward())
-    assert all(text in "".join(code) for text in found.values())
+    code = whole_step_code(model, optimizer, ids)
+    assert all(text in code for text in found.values())
 
 
 @pytest.mark.parametrize("in_backward", [True, False])

@@ -28,8 +28,18 @@ def cases(target):
 
 def test_every_kernel_compiles_and_has_no_float_atomic(cases):
     usages = [usage for usages in cases.values() for usage in usages]
-    names = {usage.kernel.removesuffix("_kernel") for usage in usages} - {"weight_grad"}
-    assert names == {"lookup", "collect", "begin_step", "sum_chunks", "update", "list_uses", "admit"}
+    names = {usage.kernel.removesuffix("_kernel") for usage in usages} - {"weight_grad", "locate_bags"}
+    assert names == {
+        "lookup",
+        "collect",
+        "mark_runs",
+        "list_runs",
+        "begin_step",
+        "sum_chunks",
+        "update",
+        "list_uses",
+        "admit",
+    }
     assert all(usage.registers and not usage.float_atomics for usage in usages)
 
 

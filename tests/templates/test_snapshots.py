@@ -2,16 +2,12 @@
 
 import re
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 import tbe_inductor as tbe
 from tbe_inductor import templates
-from tbe_inductor.lowerings import package
-from tbe_inductor.spec import Spec
-from tbe_inductor.templates.entry import render_entry
 
 from ..rig import Rig
 
@@ -56,15 +52,11 @@ def test_generated_source(case, target, suffix):
     tbe.testing.assert_expected_kernels(module, *batch, path=path, target=target, **keywords)
 
 
-def test_the_entry_of_a_package():
-    spec = Spec.parse(quantised()[0]._spec_text)
-    inputs = templates.Inputs("cpp", torch.int64, torch.int32, spec.output_dtype, weighted=True, ragged=True)
-    variant = templates.Variant.of(
-        "lookup", [spec], [templates.Kind.reading(t, torch.uint8) for t in spec.tables], inputs
-    )
-    buffer = SimpleNamespace(get_dtype=lambda: torch.uint8, get_name=lambda: "table")
-    host, _, entry = render_entry(package._entry(variant, spec, [buffer, buffer]))
-    tbe.testing._assert_expected(f"{host.source}\n{entry.source}", SNAPSHOTS / "entry.cpp.expect")
+def test_the_helpers():
+    helpers = [(op, backend) for op in ("pack", "locate_bags") for backend in ("cpp", "triton")]
+    helpers += [("describe", "cpp"), ("log_errors", "triton")]
+    texts = [*(templates.render(templates.Helper(*helper)) for helper in helpers), templates.render_host(True)]
+    tbe.testing._assert_expected("\n".join(texts), SNAPSHOTS / "helpers.expect")
 
 
 def test_every_template_has_text_of_its_own_in_some_snapshot():

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import ConfigError, UsageError
-from ...memory import empty_table, home
+from ...memory import empty_table, home, wait_for_gpu
 from ...serving.lookups import QuantizedLookup
 from . import arguments
 from .base import FlatTables
@@ -134,6 +134,7 @@ class FusedTables(CacheMethods, FlatTables):
         return offsets
 
     def _split(self, prefix: str) -> list[Tensor]:
+        wait_for_gpu(self.get_buffer(f"{prefix}_uvm"))
         return [
             self.get_buffer(f"{prefix}_{memory}")[start : start + math.prod(shape)].view(shape)
             for memory, start, shape in zip(self._memories, self._offsets(prefix), self._pieces[prefix], strict=True)
@@ -141,6 +142,8 @@ class FusedTables(CacheMethods, FlatTables):
 
     def _share_step(self) -> None:
         """Each table counts its own updates, and `iter` is the first one's count."""
+        for step in self._steps:
+            wait_for_gpu(step)
         for step in self._steps[1:]:
             step.copy_(self._steps[0])
 

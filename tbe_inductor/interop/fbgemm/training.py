@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..._compat import distributed
 from ...errors import ArgumentTypeError, ConfigError, IdError, ShapeError, UsageError
+from ...memory import wait_for_gpu
 from ...optim import RowwiseAdagrad, settings
 from ...optim.replicas import refuse_fsdp
 from . import arguments, optimizers
@@ -167,6 +168,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(FusedTables):
         """Sets the number of updates so far."""
         if step < 0:
             raise ConfigError(f"step must be 0 or more, not {step}.")
+        wait_for_gpu(self.iter)
         self.iter.fill_(step)
         self._share_step()
 

@@ -1,5 +1,6 @@
 """What TorchRec calls an embedding kernel: the shards that one rank holds of a group of tables."""
 
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +19,7 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 from ... import _compat
 from ..._compat import distributed
 from ...optim import RowwiseAdagrad
+from ...runtime import backward_queue
 from .. import fbgemm
 from ..fbgemm.base import starts
 from .options import module_arguments
@@ -91,6 +93,17 @@ class _Kernel:
         self._param_per_table = {name: TableBatchedEmbeddingSlice(flat, *span) for name, span in spans.items()}
 
 
+_overlapped: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+def _overlap_all_reduce(ddp: Any) -> None:
+    """Has the update launched while the dense gradients are still being averaged, as FBGEMM's is."""
+    if ddp not in _overlapped:
+        _overlapped.add(ddp)
+        for parameter in [weight for weight in distributed.replicated_by(ddp) if weight.requires_grad][-1:]:
+            backward_queue.queue_ahead_of(parameter)
+
+
 class _Fused(_Kernel, FusedOptimizerModule):
     _step_version = 0
 
@@ -124,6 +137,8 @@ class _Fused(_Kernel, FusedOptimizerModule):
         if self._step_version != _compat.version(module.iter):  # a checkpoint has been loaded into it, in place
             module._share_step()
             self._step_version = _compat.version(module.iter)
+        if not torch.compiler.is_compiling() and (ddp := distributed.active_ddp()) is not None:
+            _overlap_all_reduce(ddp)
         return super().forward(features)
 
     def named_parameters(self, prefix: str = "", *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:

@@ -1,0 +1,218 @@
+"""The CUDA output code of our ops, executed against the oracle."""
+
+import re
+
+import pytest
+import torch
+from torch import nn
+
+import tbe_inductor as tbe
+from tbe_inductor import errors, patterns
+from tbe_inductor.runtime import bounds
+
+from .. import oracle
+from ..rig import Rig, as_numpy, assert_close, assert_same_bits, our_python, snapshot
+from ..serving.rig import Served
+from .cpp import check_syntax
+from .output_code import calls, partitions
+
+IDS, LENGTHS = [1, 2, 3, 4, 0, 1, 22, 5], [2, 1, 1, 2, 0, 2]
+
+
+@pytest.fixture(autouse=True)
+def _logs_of_a_gpu(monkeypatch):
+    monkeypatch.setattr(bounds, "_logs", {})
+    monkeypatch.setattr(bounds, "log_of", lambda spec, _, log_of=bounds.log_of: log_of(spec, torch.device("cpu")))
+
+
+def batch_lookups(module, _):
+    patterns.batch_lookups(module)
+
+
+def on_gpu(gpu, rig, **options):
+    rig.forward = gpu.compile(lambda *args, **kwargs: rig.module(*args, **kwargs), **options)
+    return rig
+
+
+def test_the_lookup_and_both_gradients_are_templates(gpu):
+    rig = on_gpu(gpu, Rig())
+    for B in (5, 2):
+        rig.train(rig.draw(B, shortest=1, weighted=True))
+    forward, backward = gpu.codes
+    assert "def pool_bags(" in forward
+    assert all(f"    {name}_kernel(" in backward for name in ("weight_grad", "collect", "update0", "update1"))
+    assert not [name for name in calls(forward) + calls(backward) if "tbe_inductor" in name]
+    assert not gpu.syncs
+
+
+@pytest.mark.parametrize(
+    ("rig", "options"),
+    [
+        (Rig, {"batch_sizes": [[2, 3], [4, 5], [6, 7]]}),
+        (lambda: Rig(tables=[tbe.Table(9, 5), tbe.Table(4, 5, dtype=torch.float16)], pooled=False), {}),
+        (lambda: Rig(tables=[tbe.Table(3 + t % 7, 4) for t in range(150)]), {"B": 2, "longest": 1}),
+        (Served, {}),
+    ],
+    ids=["variable batch", "unpooled", "150 tables", "quantised"],
+)
+def test_a_forward_is_one_partition_and_calls_no_python_of_ours(gpu, rig, options):
+    rig = on_gpu(gpu, rig(), mode="reduce-overhead")
+    call = rig.draw(shortest=1, **options)
+    with torch.no_grad():
+        rig.run(call)
+        with our_python() as called:
+            output = rig.run(call)
+    assert_close(output, oracle.lookup(*rig.terms(call)))
+    assert (called, gpu.syncs, partitions(*gpu.codes)) == ([], [], 1)
+
+
+class DLRM(nn.Module):
+    def __init__(self, stock):
+        super().__init__()
+        self.bottom, self.top = nn.Linear(5, 4), nn.Linear(12, 1)
+        self.stock = nn.ModuleList(nn.EmbeddingBag(9, 4, mode="sum") for _ in range(2)) if stock else None
+        self.bags = None if stock else tbe.EmbeddingBags([tbe.Table(9, 4), tbe.Table(9, 4)])
+
+    def forward(self, dense, ids):
+        if self.stock:
+            pooled = [bag(own) for bag, own in zip(self.stock, ids, strict=True)]
+        else:
+            pooled = [self.bags(ids.flatten(), torch.arange(0, ids.numel() + 1, 3, device=ids.device))]
+        return self.top(torch.cat([self.bottom(dense).relu(), *pooled], 1)).square().mean()
+
+
+def plain_loss(parameters, dense, ids):
+    bottom, bottom_bias, top, top_bias, *tables = parameters
+    pooled = [table[own].sum(1) for table, own in zip(tables, ids, strict=True)]
+    return (torch.cat([(dense @ bottom.T + bottom_bias).relu(), *pooled], 1) @ top.T + top_bias).square().mean()
+
+
+@pytest.mark.parametrize("stock", [False, True], ids=["ours", "stock"])
+def test_a_dlrms_whole_step_is_one_partition(gpu, stock):
+    model = DLRM(stock)
+    expected = [parameter.detach().clone().requires_grad_() for parameter in model.parameters()]
+    optimizer, sums = tbe.optim.RowwiseAdagrad(model, lr=0.1), [torch.zeros(9, 1) for _ in range(2)]
+    layers = list(tbe.dense_parameters(model))
+
+    def step(dense, ids):
+        loss = model(dense, ids)
+        loss.backward()
+        optimizer.step()
+        with torch.no_grad():
+            for parameter in layers:
+                parameter -= 0.1 * parameter.grad
+        model.zero_grad()
+        return loss.detach()
+
+    compiled = gpu.compile(step, mode="reduce-overhead", before=batch_lookups)
+    for number, B in enumerate((7, 11, 6)):
+        batch, lr = (torch.randn(B, 5), torch.randint(9, (2, B, 3))), 0.2 / (number + 1)
+        optimizer.param_groups[0]["lr"], loss = lr, plain_loss(expected, *batch)
+        grads = torch.autograd.grad(loss, expected)
+        with torch.no_grad():
+            for parameter, grad in zip(expected[:4], grads, strict=False):
+                parameter -= 0.1 * grad
+            for table, total, grad in zip(expected[4:], sums, grads[4:], strict=True):
+                table -= lr * grad / (total.add_(grad.square().mean(1, keepdim=True)).sqrt() + 1e-8)
+        with torch._dynamo.config.patch(trace_autograd_ops=True), our_python() as called:
+            torch.testing.assert_close(compiled(*batch), loss.detach(), rtol=1e-4, atol=1e-5)
+        torch.testing.assert_close(list(model.parameters()), expected, rtol=1e-4, atol=1e-5)
+        assert not (number and called)
+    (code,) = gpu.codes
+    assert (partitions(code), gpu.syncs) == (1, [])
+    assert "empty_strided_cuda((9, 4)" not in code
+
+
+def test_a_whole_step_merges_repeated_calls(gpu):
+    rig = Rig().attach("Adam", in_backward=False)
+
+    def step(first, second):
+        (rig.module(*first).sum() + rig.module(*second).sum()).backward()
+        rig.optimizer.step()
+
+    first, second = rig.draw(4, shortest=1), rig.draw(6, shortest=1, weighted=True)
+    with torch._dynamo.config.patch(trace_autograd_ops=True):
+        gpu.compile(step)((first.indices, first.offsets), (second.indices, second.offsets, second.weights.detach()))
+    rig.pending = [(terms, as_numpy(torch.ones(size))) for size, terms in map(rig.terms, (first, second))]
+    rig.expect_update()
+
+
+@torch.library.custom_op("tests::uncapturable", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def uncapturable(x: torch.Tensor) -> torch.Tensor:
+    return x + 1
+
+
+uncapturable.register_fake(torch.empty_like)
+
+
+@pytest.mark.parametrize("is_cut", [False, True])
+def test_a_lookup_that_feeds_a_cat_is_right_under_cuda_graphs(gpu, is_cut):
+    rig, matrix, dense = Rig(), torch.randn(31, 2), torch.randn(5, 4)
+    call, other = rig.draw(5), (lambda x: uncapturable(x) - 1) if is_cut else lambda x: x
+
+    def forward(indices, offsets, dense):
+        pooled = rig.module(indices, offsets).relu()
+        return torch.cat([other(dense.sin()).exp(), pooled], 1) @ matrix
+
+    with torch.no_grad():
+        output = gpu.compile(forward, mode="reduce-overhead")(call.indices, call.offsets, dense)
+    pooled = torch.from_numpy(oracle.lookup(*rig.terms(call))).float().view(5, 27)
+    torch.testing.assert_close(output, torch.cat([dense.sin().exp(), pooled.relu()], 1) @ matrix, rtol=1e-4, atol=1e-4)
+    assert is_cut or not re.search(r"empty_strided_cuda\(\([^,]+, 27\)", *gpu.codes)
+
+
+def test_inductor_fuses_tensor_operands_into_the_lookup(gpu):
+    rig = Rig(tables=[tbe.Table(9, 8), tbe.Table(5, 8)])
+    call, bias, mask = rig.draw(5), torch.randn(16), torch.rand(5, 1) > 0.5
+
+    def after(pooled, offsets, bias, mask):
+        lengths = offsets.diff().view(2, -1).T.clamp(min=1)
+        return (((pooled + bias) * mask).view(-1, 2, 8) / lengths[..., None]).half()
+
+    with torch.no_grad():
+        output = gpu.compile(lambda i, o, *more: after(rig.module(i, o), o, *more))(
+            call.indices, call.offsets, bias, mask
+        )
+    pooled = torch.from_numpy(oracle.lookup(*rig.terms(call))).view(5, 16)
+    assert_close(output, as_numpy(after(pooled, call.offsets, bias, mask)))
+    assert all(name.startswith("triton_tem_") for name in gpu.launches)
+    assert not re.search(r"empty_strided_cuda\(.*float32", *gpu.codes)
+
+
+def test_a_bad_batch_changes_nothing_and_is_raised_by_name_later(gpu):
+    rig = Rig().attach()
+
+    def step(indices, offsets):
+        rig.module(indices, offsets).square().sum().backward()
+        rig.optimizer.step()
+
+    compiled, good = gpu.compile(step, mode="reduce-overhead"), rig.call(IDS, LENGTHS)
+    before = snapshot(rig.module, rig.optimizer)
+    with torch._dynamo.config.patch(trace_autograd_ops=True):
+        compiled(torch.tensor([*IDS[:-1], 99]), good.offsets)
+        with pytest.raises(errors.IdError, match=r"indices\[7\] is 99, but table 'a'"):
+            compiled(good.indices, good.offsets)
+        compiled(good.indices, good.offsets.flip(0))
+        with pytest.raises(errors.OffsetsError, match="must start at 0"):
+            tbe.check(rig.module)
+        with pytest.raises(errors.OffsetsError, match=r"needs T \* B \+ 1"):
+            compiled(good.indices, torch.cat([good.offsets, good.offsets[-1:].repeat(2)]))
+    assert_same_bits(snapshot(rig.module, rig.optimizer), before)
+    assert not gpu.syncs
+
+
+@pytest.mark.parametrize("aot", [False, True], ids=["cpp_wrapper", "package"])
+def test_the_cpp_wrapper_launches_our_templates(gpu, aot):
+    served, stock = Served(), DLRM(stock=True)
+    call, batch = served.draw(shortest=1), (torch.randn(7, 5), torch.randint(9, (2, 7, 3)))
+    with torch.no_grad():
+        source = gpu.cpp_source(
+            lambda i, o, *batch: (served.module(i, o), stock(*batch)),
+            *(call.indices, call.offsets, *batch),
+            aot=aot,
+            before=batch_lookups,
+        )
+    check_syntax(source)
+    assert source.count("TBE_CHECK(tbe::report(") == 2
+    assert "call_triton_tem_" in source
+    assert not aot or "PyImport" not in source
