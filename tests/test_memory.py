@@ -1,9 +1,11 @@
 import mmap
+from unittest import mock
 
 import pytest
 import torch
 
-from tbe_inductor import memory
+from tbe_inductor import errors, memory
+from tbe_inductor.interop import fbgemm
 
 
 @pytest.mark.skipif(not hasattr(mmap, "MADV_HUGEPAGE"), reason="needs Linux")
@@ -18,3 +20,48 @@ def test_moving_a_table_onto_huge_pages_keeps_its_address_and_values():
     memory.gather_pages(table)
     assert table.data_ptr() == before[0]
     assert torch.equal(table, before[1])
+
+
+GPU = torch.device("cuda", 0)
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    """Stands in for the calls of CUDA that pinning makes."""
+    calls = mock.Mock(**{"cudaHostRegister.return_value": 0})
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: calls)
+    monkeypatch.setattr(torch.cuda, "synchronize", calls.synchronize)
+    yield calls
+    for known in memory._pinned.values():
+        known.release()
+    memory._pinned.clear()
+
+
+def test_memory_that_has_moved_is_pinned_anew(cuda):
+    table = torch.ones(100, 4)
+    addresses = [table.data_ptr()]
+    for _ in range(2):
+        memory.pin(table, GPU)
+    addresses.append(table.share_memory_().data_ptr())
+    memory.pin(table, GPU)
+    assert [call.args[0] for call in cuda.cudaHostRegister.call_args_list] == addresses
+    cuda.cudaHostUnregister.assert_called_once_with(addresses[0])
+
+
+def test_a_failure_to_pin_leaves_no_error_for_the_next_launch(cuda):
+    cuda.cudaHostRegister.return_value, table = 2, torch.ones(100, 4)
+    with mock.patch("torch.ones", side_effect=RuntimeError) as launch, pytest.raises(errors.SetupError, match="pin"):
+        memory.pin(table, GPU)
+    launch.assert_called_once_with(1, device=GPU)
+
+
+@pytest.mark.parametrize(
+    "use", [lambda m: m.split_optimizer_states(), lambda m: m.get_optimizer_state(), lambda m: m.set_optimizer_step(3)]
+)
+def test_the_host_waits_before_it_hands_out_state_that_kernels_write(cuda, use):
+    where = fbgemm.EmbeddingLocation.MANAGED, fbgemm.ComputeDevice.CPU
+    module = fbgemm.SplitTableBatchedEmbeddingBagsCodegen([(5, 8, *where)], optimizer=fbgemm.OptimType.ADAM)
+    for buffer in (module.momentum1_uvm, module.iter):
+        memory.pin(buffer, GPU)
+    use(module)
+    cuda.synchronize.assert_called_with(GPU)

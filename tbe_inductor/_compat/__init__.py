@@ -47,6 +47,7 @@ __all__ = [
     "pytree",
 ]
 
+DUAL_LEVEL = "torch.autograd.forward_ad._current_level"
 _PLAIN_TYPES = {torch.Tensor, torch.nn.Parameter, type(None)}
 _version = operator.attrgetter("_version")
 _SKIPS_PARAMETER_GUARDS = torch.__version__ < "2.14"

@@ -7,7 +7,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .. import meta
-from .._compat import V, codegen
+from .._compat import DUAL_LEVEL, V, codegen
 from ..meta import Batch
 from ..runtime import bounds
 from ..spec import Spec
@@ -33,7 +33,9 @@ def check_sizes(launcher: GraphLauncher, spec: Spec, batch: Batch, example: Batc
     def write(wrapper: Any, node: Any) -> None:
         if V.graph.cpp_wrapper:
             package.write_checks(wrapper, spec, vectors, batch_sizes, example, stored)
-        elif conditions:
+        else:
+            _refuse_tangents(wrapper)
+        if conditions and not V.graph.cpp_wrapper:
             listed = "None" if batch_sizes is None else f"[{', '.join(map(codegen.expression, batch_sizes))}]"
             arguments = ", ".join([_spec(wrapper, spec), *map(codegen.expression, sizes), listed])
             test = " or ".join(f"({codegen.expression(condition)})" for condition in conditions)
@@ -79,6 +81,11 @@ def report_backward(launcher: GraphLauncher, specs: Sequence[Spec], errors: Any)
         wrapper.writeline(f"if any({found}): {_module(wrapper, 'bounds')}.{call}")
 
     launcher.then(write, [errors])
+
+
+def _refuse_tangents(wrapper: Any) -> None:
+    line = f"if {DUAL_LEVEL} >= 0: {_module(wrapper, 'meta')}.refuse_tangents()"
+    codegen.define_once(wrapper, "dual_level", "", lambda _: codegen.root_of(wrapper).lines.insert(0, line))
 
 
 def _log(launcher: GraphLauncher, spec: Spec, errors: Any, features: Any) -> None:

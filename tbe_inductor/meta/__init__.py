@@ -12,6 +12,7 @@ from .checks import (
     device_of,
     info_B_num_bits,
     output_shape,
+    refuse_tangents,
 )
 
 __all__ = [
@@ -26,4 +27,5 @@ __all__ = [
     "device_of",
     "info_B_num_bits",
     "output_shape",
+    "refuse_tangents",
 ]

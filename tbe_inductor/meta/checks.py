@@ -5,13 +5,13 @@ A size is refused only if it is *known* to be wrong. While tracing that adds no 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ..errors import ArgumentTypeError, OffsetsError, ShapeError
+from ..errors import ArgumentTypeError, OffsetsError, ShapeError, UsageError
 from ..memory import home
 from ..spec import FLOAT_DTYPES, INDEX_DTYPES, MAX_IDS, Spec, TableSpec, dtype_name
 
@@ -133,6 +133,13 @@ def check_sizes(
             f"batch_sizes adds up to {sum(batch_sizes)} bags, so offsets needs one entry more than that, "
             f"but it has {bags + 1}."
         )
+
+
+def refuse_tangents() -> NoReturn:
+    raise UsageError(
+        "A compiled graph would drop the tangents of its inputs. Use forward-mode AD on the uncompiled module, "
+        "or compile a function that has the torch.func.jvp call inside it."
+    )
 
 
 def bags_per_feature(T: int, batch_sizes: Sequence[int]) -> list[int]:

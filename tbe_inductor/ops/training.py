@@ -132,7 +132,8 @@ submit = define(
 
 # `step()`. Each table has its step count and then its rule's tensors in `state`, and a seed if its rule needs one.
 update = define(
-    "update(Tensor(a!) handle, Tensor(b!)[] weights, Tensor(c!)[] state, Tensor[] seeds, Tensor hypers, str text) -> ()",
+    "update(Tensor(a!) handle, Tensor(b!)[] weights, Tensor(c!)[] state, Tensor[] seeds, Tensor hypers, "
+    "str text) -> ()",
     torch.no_grad()(_update),
     lambda *_: None,
 )

@@ -23,8 +23,9 @@ _BACKENDS = {"cuda": "triton", "cpu": "cpp"}
 def kernels(model: nn.Module, *args: Any, target: str = "cuda", **kwargs: Any) -> dict[str, str]:
     """The source of each kernel that `model(*args, **kwargs)` and its backward run, in the order of their launches.
 
-    Stock tables are batched as `backend="tbe"` batches them, and a lookup has the epilogue that compiling gives it. Under `torch.no_grad()` there is no backward. The model,
-    its optimizers, the arguments and the random generators are left as they were.
+    Stock tables are batched as `backend="tbe"` batches them, and a lookup has its compiled epilogue.
+    Under `torch.no_grad()` there is no backward. The model, its optimizers, the arguments and the random generators
+    are left as they were.
 
     Args:
         target: "cuda" for the Triton kernels or "cpu" for the C++ ones, wherever the model is. Nothing is compiled.

@@ -60,6 +60,7 @@ def render_with(source: Variant | Helper, entry: Entry | None) -> str:
     if isinstance(source, Variant):
         op, context = "gather" if op == "lookup" and not source.pooled else op, _context(source)
     signature = [f"{ctype} {name}" for ctype, name in zip(cpp_types(source), source.parameters, strict=True)]
+    op = "base" if op == "prefetch" and not cpp else op  # Triton admits rows by kernels that the lookup has too
     template = _environment.get_template(f"cpp/{op}.cpp.jinja" if cpp else f"triton/{op}.py.jinja")
     return "\n" + template.render(context, signature=signature, parameters=source.parameters, entry=entry)
 

@@ -273,7 +273,7 @@ def test_it_runs_where_the_library_is_not_installed(packaged, tmp_path):
 @pytest.mark.parametrize(
     ("backend", "placement", "options", "message"),
     [
-        ("triton", "device", {}, r"can hold the C\+\+ kernels only"),
+        ("triton", "device", {}, "interpreter cannot run"),
         ("cpp", "cached", {}, r"cannot hold the cached tables \['item'\]"),
         ("cpp", "device", {"aot_inductor.allow_stack_allocation": True}, r"Turn off aot_inductor\.allow_stack"),
     ],
@@ -301,10 +301,3 @@ def test_bags_of_length_0_are_refused_before_anything_is_divided_by_that(monkeyp
         aoti_compile_and_package(tbe.fuse(program))
     body = sources[0].partition("AOTInductorModel::run_impl(")[2]
     assert body.index("inputs[0].shape[1] is 0, but the model divides by it") < body.index("div_floor")
-
-
-def test_the_cpp_wrapper_is_for_packages_only():
-    rig = Rig()
-    call = rig.draw()
-    with pytest.raises(Exception, match="Turn off cpp_wrapper"):
-        torch.compile(rig.module, options={"cpp_wrapper": True})(call.indices, call.offsets)

@@ -23,7 +23,7 @@ def run(rig, after, *more):
     assert (output.dtype, output.shape) == (expected.dtype, expected.shape)
     assert_close(output, expected.double().cpu().numpy())
     body = re.search(r"def call\(.*?return \(", code, re.DOTALL)[0]
-    return re.findall(r"empty_strided|tbe_runtime\.lookup|(?:cpp|triton_\w{3})_fused(?=\w*(?:\.run)?\()", body)
+    return re.findall(r"empty_strided(?=.*float)|(?:cpp|triton_(?:poi|per|red))_fused(?=\w*(?:\.run)?\()", body)
 
 
 @pytest.mark.parametrize(
@@ -32,7 +32,25 @@ def run(rig, after, *more):
     ids=["scale, relu and cast", "activations"],
 )
 def test_the_pointwise_work_that_follows_is_done_by_the_lookup(device, after):
-    assert run(Rig(device), after) == ["empty_strided", "tbe_runtime.lookup"]
+    assert run(Rig(device), after) == ["empty_strided"]
+
+
+@pytest.mark.parametrize("into_cat", [False, True])
+def test_a_bias_a_mask_and_a_division_by_the_length_are_too(device, into_cat):
+    rig = Rig(device, tables=[tbe.Table(9, 12), tbe.Table(5, 12)])
+    bias, mask, lengths = torch.randn(24).half(), torch.rand(5, 1) > 0.5, torch.randint(1, 9, (2, 5)).T
+
+    def after(x, bias, mask, lengths):
+        x = (torch.where(mask, x + bias, 0.5).view(-1, 2, 12) / lengths[..., None]).flatten(1)
+        return torch.cat([x, bias.float().expand_as(x)], 1) if into_cat else x
+
+    lines = run(rig, after, *(operand.to(device) for operand in (bias, mask, lengths)))
+    assert (lines.count("empty_strided"), len(lines)) == (1, 1 + into_cat)
+
+
+def test_an_operand_may_have_any_layout(fast_device):
+    operands = torch.randn(27, 5).T, torch.randn(()), torch.randn(5, 54)[:, ::2]
+    run(Rig(fast_device), lambda x, a, b, c: (x * a - b).maximum(c), *(operand.to(fast_device) for operand in operands))
 
 
 def test_work_that_needs_more_than_the_element_is_left_to_inductor(fast_device):

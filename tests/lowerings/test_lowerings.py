@@ -8,10 +8,11 @@ from torch._inductor.utils import run_and_get_code
 
 import tbe_inductor as tbe
 from tbe_inductor.ops import library
-from tbe_inductor.runtime import plan
-from tbe_inductor.templates import render
+from tbe_inductor.runtime import loader
+from tbe_inductor.templates import Variant, render
 
-from ..rig import Call, Rig, assert_same_bits, snapshot
+from .. import oracle
+from ..rig import Call, Rig, assert_close, assert_same_bits, our_python, snapshot
 
 
 def counted(rig, function=None):
@@ -21,17 +22,53 @@ def counted(rig, function=None):
 
 
 def test_the_output_code_holds_and_runs_the_text_that_eager_calls_run(device, monkeypatch):
-    rig, texts, load = Rig(device).attach(only=["a"]), {}, plan.load
-    monkeypatch.setattr(plan, "load", lambda variant: texts.setdefault(variant, render(variant)) and load(variant))
+    rig, texts, load = Rig(device), {}, loader.load
+    monkeypatch.setattr(loader, "load", lambda variant: texts.setdefault(variant, render(variant)) and load(variant))
     rig.train(rig.draw(weighted=True))
-    assert sorted(variant.op for variant in texts) == ["lookup", "update", "update", "weight_grad"]
+    assert sorted(variant.op for variant in texts if isinstance(variant, Variant)) == [
+        "lookup",
+        "update",
+        "weight_grad",
+    ]
 
-    monkeypatch.setattr(plan, "load", lambda variant: pytest.fail("a kernel came from outside the graph"))
+    monkeypatch.setattr(loader, "load", lambda variant: pytest.fail("a kernel came from outside the graph"))
     counted(rig)
-    _, modules = run_and_get_code(rig.train, rig.draw(weighted=True))
-    code = "\n".join(line for line in "\n".join(modules).splitlines() if not line.lstrip().startswith("#  "))
-    assert all(text in "\n".join(modules) for text in texts.values())
-    assert "torch.ops.tbe_inductor" not in code
+    code = "\n".join(run_and_get_code(rig.train, rig.draw(weighted=True))[1])
+    # Inductor writes the signature and the stores of a Triton lookup.
+    assert all(
+        text.partition('@triton.jit(do_not_specialize=["T", "bags", "N"])\ndef lookup')[0] in code
+        for text in texts.values()
+    )
+
+
+@pytest.mark.parametrize("tables", [1, 70])
+@pytest.mark.parametrize("stock", [False, True], ids=["ours", "stock"])
+def test_a_forward_calls_no_python_of_ours(device, tables, stock):
+    rig = Rig(device, tables=[tbe.Table(3 + t, 12) for t in range(tables)])
+    call, weights = rig.draw(B=2, shortest=2, longest=2), rig.module.table_weights()
+
+    def loop(indices, _):
+        pairs = zip(indices.view(tables, 2, 2), weights, strict=True)
+        return torch.cat([torch.nn.functional.embedding_bag(ids, weight, mode="sum") for ids, weight in pairs], 1)
+
+    compiled = torch.compile(loop if stock else rig.module, backend="tbe", fullgraph=True)
+    with torch.no_grad():
+        compiled(call.indices, call.offsets)
+        with our_python() as called:
+            output = compiled(call.indices, call.offsets)
+    assert_close(output, oracle.lookup(*rig.terms(call)))
+    assert not called
+
+
+def test_the_cpp_wrapper_trains_and_names_errors():
+    rig = Rig(bounds_check="warn").attach(only=["a"])
+    rig.forward = torch.compile(rig.module, fullgraph=True, dynamic=True, options={"cpp_wrapper": True})
+    rig.train(call := rig.draw(4, shortest=1, weighted=True))
+    with pytest.raises(tbe.errors.OffsetsError, match="must start at 0"):
+        rig.run(Call(call.indices, call.offsets + 1, call.weights))
+    call.indices[0] = 99
+    with pytest.warns(tbe.errors.IdWarning, match=r"indices\[0\] is 99"):
+        rig.train(call)
 
 
 def test_twenty_batch_sizes_and_rates_need_one_compilation(device):

@@ -23,7 +23,7 @@ def test_every_op_passes_opcheck(device, batch_sizes):
     rig = Rig(device).attach(only=["a"])
     with Recorder() as recorder:
         rig.run(rig.draw(B=2, longest=2, weighted=True, batch_sizes=batch_sizes)).square().sum().backward()
-    assert {op.name().split("::")[1] for op in recorder.calls} == {"lookup", "weight_grad", "update", "table_grads"}
+    assert {op.name().split("::")[1] for op in recorder.calls} == {"lookup", "weight_grad", "submit", "table_grads"}
     rig.module.zero_grad()
     for op, args in recorder.calls.items():
         assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}

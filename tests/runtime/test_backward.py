@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tbe_inductor as tbe
 from tbe_inductor import errors
+from tbe_inductor.runtime import backward_queue
 
 from ..rig import Rig, assert_same_bits, snapshot
 
@@ -124,7 +125,7 @@ def test_a_backward_that_raises_changes_nothing_and_leaves_nothing_behind(compil
 
 def test_a_gradient_that_a_hook_overwrites_is_refused():
     rig = Rig().attach()
-    before, call = snapshot(rig.module), rig.draw(B=3000, weighted=True)  # a small gradient is copied
+    before, call = snapshot(rig.module), rig.draw(weighted=True)
     output = rig.run(call)
     grad = torch.ones_like(output)
     call.weights.register_hook(lambda _: grad.zero_().sum() * _)
@@ -200,25 +201,34 @@ def test_an_outstanding_backward_keeps_its_module_alive():
     assert not torch.equal(weight, before)
 
 
-def test_compiled_autograd_is_refused_rather_than_losing_the_update():
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+def test_compiled_autograd_makes_one_update(compiled, backend):
+    rig = Rig(compiled=compiled).attach(only=["a"])
+    for B in (3, 5):
+        calls = rig.draw(B, shortest=1, weighted=True), rig.draw(4, shortest=1)
+        outputs = [rig.run(call) for call in calls]
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend=backend, fullgraph=True)):
+            rig.train(*calls, run=lambda *_, outputs=outputs: outputs)
+
+
+def test_a_pass_of_compiled_autograd_that_raises_changes_nothing():
     rig = Rig().attach()
-    loss = rig.run(rig.draw()).sum()
-    compiler = torch.compile(backend="eager")
-    with pytest.raises(Exception, match="skip the callback"), torch._dynamo.compiled_autograd._enable(compiler):
+    before, call = snapshot(rig.module, rig.optimizer), rig.draw(weighted=True)
+    call.weights.register_hook(torch.compiler.disable(lambda grad: 1 / 0))
+    loss = rig.run(call).sum()
+    with pytest.raises(ZeroDivisionError), torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
         loss.backward()
+    assert_same_bits(snapshot(rig.module, rig.optimizer), before)
+    rig.train(rig.draw())
 
 
-def test_a_traced_backward_is_refused_rather_than_updating_once_per_lookup():
-    rig = Rig().attach()
-    before, call = snapshot(rig.module), rig.draw()
-
-    @torch.compile(fullgraph=True)
-    def step(indices, offsets):
-        (rig.module(indices, offsets).sum() + rig.module(indices, offsets).square().sum()).backward()
-
-    with torch._dynamo.config.patch(trace_autograd_ops=True), pytest.raises(errors.UsageError, match="traced backward"):
-        step(call.indices, call.offsets)
-    assert_same_bits(snapshot(rig.module), before)
+def test_an_update_can_be_queued_ahead_of_a_dense_layers_callback():
+    rig, scale, seen = Rig().attach(), torch.ones((), requires_grad=True), []
+    backward_queue.queue_ahead_of(scale)
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    scale.register_post_accumulate_grad_hook(lambda _: queue(lambda: seen.extend(snapshot(rig.module))))
+    rig.train(rig.draw(shortest=1), run=lambda call: [rig.run(call) * scale])
+    assert_same_bits(seen, snapshot(rig.module))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
