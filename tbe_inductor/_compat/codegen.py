@@ -115,7 +115,7 @@ class Statement(ir.ExternKernel):
 
     def codegen(self, wrapper: Any) -> None:
         if self.should_allocate() and self.name in V.graph.removed_buffers:  # nothing reads it, but the lines write it
-            V.graph.removed_buffers.remove(self.name)
+            V.graph.removed_buffers.remove(self.get_name())
             wrapper.codegen_allocation(self)
         for write in self.writers:
             write(wrapper, self)
@@ -139,7 +139,8 @@ class TemplateKernel(select_algorithm.TritonTemplateKernel):
         return self.args.size(sympy.Symbol(name, integer=True))
 
     def text_of_store(self, indices: Any, values: str, mask: str, indent: int, shape: Sequence[int]) -> str:
-        return self.store_output(indices, values, mask, indent_width=indent, val_shape=tuple(map(str, shape)))
+        sizes: Any = tuple(map(str, shape))
+        return self.store_output(indices, values, mask, indent_width=indent, val_shape=sizes)
 
 
 @select_algorithm.SymbolicGridFn
@@ -212,7 +213,7 @@ class _CppAndTriton(CppScheduling):
     def can_fuse_horizontal(self, first: Any, second: Any) -> bool:
         return not _is_triton(first) and not _is_triton(second) and super().can_fuse_horizontal(first, second)
 
-    def codegen_template(self, node: Any, *args: Any, **kwargs: Any) -> Any:
+    def codegen_template(self, node: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         if not _is_triton(node):
             return super().codegen_template(node, *args, **kwargs)
         self.flush()

@@ -70,7 +70,7 @@ def lower_forward(
             moved.extend(_move_to_cpu(graph, example_inputs, ("cpu", "cuda") if keeps_cuda else ("cpu",)))
             super().__init__(graph, example_inputs, **options)
 
-        def run(self, *args: Any) -> Any:
+        def run(self, *args: Any, **_: Any) -> Any:
             prepare()
             super().run(*args)
             read(self)

@@ -61,7 +61,7 @@ def in_outer_pass(callback: Callable[[], None]) -> None:
     hook = torch._C._current_autograd_node().register_hook(once)
 
 
-def is_shared(grad: torch.Tensor) -> bool:
+def is_shared(grad: Any) -> bool:
     """In a backward: whether another node is yet to get this gradient, so that a `.grad` could become a view of it.
 
     One that the caller of `backward()` supplied has many more references from Python, and does not count.

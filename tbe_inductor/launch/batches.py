@@ -48,12 +48,12 @@ def pack(
 def concatenate(launcher: Launcher, batches: Sequence[Batch]) -> Batch:
     """One batch that has the features of each of `batches` in turn. Its `batch_sizes` only marks it as variable."""
     ids, offsets, weights, _ = zip(*batches, strict=True)
-    packed = pack(launcher, ids, offsets, [own.shape[0] - 1 for own in offsets], [0] * len(ids))
+    indices, ends = pack(launcher, ids, offsets, [own.shape[0] - 1 for own in offsets], [0] * len(ids))
     if all(own is None for own in weights):
-        return Batch(*packed, None, ())
+        return Batch(indices, ends, None, ())
     pairs = zip(ids, weights, strict=True)
     parts = [launcher.full(own_ids.shape, 1, torch.float32) if own is None else own for own_ids, own in pairs]
-    return Batch(*packed, launcher.call(aten.cat.default, parts), ())
+    return Batch(indices, ends, launcher.call(aten.cat.default, parts), ())
 
 
 def batch_arguments(launcher: Launcher, batch: Batch, calls: Sequence[tuple[Spec, Batch]], T: int) -> dict[str, Any]:

@@ -107,6 +107,7 @@ class _Chain:
             return None
         if set(node.kwargs) - {"alpha"} or not all(map(self._is_operand, others)):
             return None
+        args: Any
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda n: self._value(n, result.dim()))
         try:
             return self.f.value(DERIVED[op](self.f, *args, **kwargs)) if op in DERIVED else self.f(op, *args)

@@ -54,7 +54,7 @@ class _Reading:
     def _guard_tables(self) -> None:
         """A size that is symbolic has passed the op's checks unseen."""
         pruned = [table for table in self.spec.tables if table.pruning]
-        expected = [
+        expected: list[tuple[Any, ...]] = [
             (t.name, None if t.pruning else t.rows, t.row_bytes if t.format else t.dim) for t in self.spec.tables
         ]
         expected += [(t.name, None, 2) if t.pruning == "hash" else (t.name, t.rows) for t in pruned]

@@ -70,7 +70,7 @@ def _update(gradients: Sequence[PendingGradient], targets: dict[int, Target], hy
 def _call_host(op: Any, *args: Any) -> None:
     """The handle comes first and is on the CPU, so the call stays out of CUDA graphs."""
     codegen.fallback(op)(*args)
-    call = next(node for node in reversed(V.graph.operations) if getattr(node, "op_overload", None) is op)
+    call: Any = next(node for node in reversed(V.graph.operations) if getattr(node, "op_overload", None) is op)
     if not V.graph.is_backward:  # no op names these as written, and the lookups that read them have to come first
         call.mutation_outputs += [codegen.mutation(call, table) for table in Notes.of_graph().hosted]
 

@@ -84,10 +84,11 @@ class Lookup(nn.Module):
         check_tensors(batch)
         tables = _compat.submodules(self)["tables"]
         weights = tables._weights()
-        owners = tables._owners(weights) if torch.is_grad_enabled() and not _compat.is_exporting() else ()
+        is_training = torch.is_grad_enabled() and not _compat.is_exporting()
+        handle, owners, others = tables._owners(weights) if is_training else (None, "", None)
         if torch.compiler.is_compiling() or not _compat.is_plain_call(*batch[:3], tables=weights):
-            return torch.ops.tbe_inductor.lookup.default(*batch, self._spec_text, weights, *owners)
-        return autograd.lookup(Spec.parse(self._spec_text), batch, weights, *owners, direct=True)
+            return torch.ops.tbe_inductor.lookup.default(*batch, self._spec_text, weights, handle, owners, others)
+        return autograd.lookup(Spec.parse(self._spec_text), batch, weights, handle, owners, others, direct=True)
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
         check(self)

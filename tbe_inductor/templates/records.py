@@ -69,7 +69,7 @@ class PieceRecord(NamedTuple):
     ids: int  # an address
     id_bytes: int
     id_stride: int  # in bytes
-    count: int
+    id_count: int
     offsets: int  # an address; 0 if every bag has `length` ids
     offset_bytes: int
     offset_stride: int

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch._inductor.utils import run_and_get_code
 
+import tbe_inductor as tbe
+
 from .. import oracle
 from ..rig import Rig, assert_close
 
