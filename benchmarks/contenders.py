@@ -76,14 +76,8 @@ def ours(workload: Workload, scenario: Scenario, device: torch.device) -> list[C
         optimizer.step()
         return output.detach()  # or the lookup, on which this gradient does not depend, would be dropped
 
-    # The flag is read only while a graph is compiled.
-    def first_step(*arguments: Tensor) -> None:
-        with torch._dynamo.config.patch(trace_autograd_ops=True):
-            graph(*arguments)
-        found[-1].whole_step = graph
-
-    found.append(dataclasses.replace(found[-1], name="tbe one graph", whole_step=first_step))
-    return found
+    whole_step = torch._dynamo.config.patch(trace_autograd_ops=True)(graph)
+    return [*found, dataclasses.replace(found[-1], name="tbe one graph", whole_step=whole_step)]
 
 
 class Loop(nn.Module):

@@ -1,11 +1,12 @@
 """Table-batched embeddings for torch.compile, as generated and fused kernels."""
 
 from . import errors, lowerings, optim, serving, testing  # noqa: F401 (importing lowerings registers them)
-from .errors import Error
+from .errors import Error, SlowPathWarning
 from .modules import EmbeddingBags, Embeddings, check
+from .optim.entry import optimize, release
 from .optim.ownership import dense_parameters
-from .patterns import explain, fuse
-from .review import kernels
+from .patterns import fuse
+from .review import explain, kernels
 from .serving import quantize
 from .spec import Table
 
@@ -13,6 +14,7 @@ __all__ = [
     "EmbeddingBags",
     "Embeddings",
     "Error",
+    "SlowPathWarning",
     "Table",
     "check",
     "dense_parameters",
@@ -21,7 +23,9 @@ __all__ = [
     "fuse",
     "kernels",
     "optim",
+    "optimize",
     "quantize",
+    "release",
     "serving",
     "testing",
 ]

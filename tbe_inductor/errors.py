@@ -45,5 +45,9 @@ class SetupError(Error, RuntimeError):
     """The machine lacks something that the kernels need."""
 
 
+class SlowPathWarning(UserWarning):
+    """A table gets a gradient as large as itself. The numbers are right, and the step is slower than it could be."""
+
+
 class IdWarning(UserWarning):
     """Ids outside their tables were read as zero rows, under `bounds_check="warn"`."""

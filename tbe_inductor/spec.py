@@ -8,6 +8,7 @@ import functools
 import itertools
 import json
 import operator
+import urllib.parse
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -35,6 +36,11 @@ _FORMAT_VERSION = 2
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def loads(text: str) -> Any:
+    """JSON that an op was passed. Inductor's C++ wrapper escapes no string, so there it is percent-encoded."""
+    return json.loads(urllib.parse.unquote(text) if text.startswith("%") else text)
 
 
 def check_choice(option: str, value: object, choices: Collection[object]) -> None:
@@ -185,7 +191,7 @@ class Spec:
     @staticmethod
     @functools.cache
     def parse(text: str) -> "Spec":
-        fields = json.loads(text)
+        fields = loads(text)
         if (version := fields.pop("version")) > _FORMAT_VERSION:
             raise ConfigError(f"This lookup was stored in format {version}. Upgrade tbe-inductor to read it.")
         fields["tables"] = tuple(TableSpec(*table) for table in fields["tables"])

@@ -50,8 +50,10 @@ __all__ = [
 DUAL_LEVEL = "torch.autograd.forward_ad._current_level"
 _PLAIN_TYPES = {torch.Tensor, torch.nn.Parameter, type(None)}
 _version = operator.attrgetter("_version")
+_hooks = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 _SKIPS_PARAMETER_GUARDS = torch.__version__ < "2.14"
 
+no_torch_function: Any = torch._C._disabled_torch_function_impl
 below_autograd = torch._C._AutoDispatchBelowAutograd
 # As Inductor allocates, without the dispatcher.
 empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
@@ -154,6 +156,27 @@ def is_step_observed(optimizer: torch.optim.Optimizer) -> bool:
     own_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
     hooks = own_hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks
     return bool(hooks) or (not torch.compiler.is_dynamo_compiling() and torch.autograd._profiler_enabled())
+
+
+def wrapper_tensor(cls: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
+    """A tensor with no memory, whose class sees every op on it."""
+    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+
+def jagged_like(ids: Any, values: torch.Tensor) -> torch.Tensor:
+    """A nested tensor with the layout of `ids`, which has a row of `values` for each."""
+    lengths = {"min_seqlen": ids._maybe_min_seqlen, "max_seqlen": ids._maybe_max_seqlen}
+    return torch.nested.nested_tensor_from_jagged(values, ids.offsets(), ids.lengths(), ids._ragged_idx, **lengths)
+
+
+def joined_entries(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """The sum of sparse tensors, uncoalesced."""
+    indices, values = torch.cat([t._indices() for t in tensors], 1), torch.cat([t._values() for t in tensors])
+    return torch.sparse_coo_tensor(indices, values, tensors[0].shape, check_invariants=False)
+
+
+def with_gradient_hooks(weights: Sequence[torch.Tensor]) -> list[bool]:
+    return list(map(any, map(_hooks, weights)))
 
 
 def is_lazy(tensor: torch.Tensor) -> bool:

@@ -4,6 +4,7 @@ import functools
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
+from urllib.parse import quote
 
 import sympy
 import torch
@@ -85,7 +86,16 @@ def origin(node: torch.fx.Node) -> Any:
 
 
 def fallback(op: Any) -> Callable[..., Any]:
-    return lowering.fallback_handler(op, add_to_fallback_set=False)
+    """Lowers to a call of `op`. The C++ wrapper (2.14) would paste JSON between quotes as it is."""
+
+    def lower(*args: Any, **kwargs: Any) -> Any:
+        if V.graph.cpp_wrapper:
+            args = tuple(
+                quote(arg, safe="") if isinstance(arg, str) and arg.startswith(("{", "[")) else arg for arg in args
+            )
+        return lowering.fallback_handler(op, add_to_fallback_set=False)(*args, **kwargs)
+
+    return lower
 
 
 class Statement(ir.ExternKernel):
@@ -197,17 +207,26 @@ def _is_triton(node: Any) -> bool:
     return isinstance(node.get_template_node(), ir.TritonTemplateBuffer)
 
 
+def _is_interpretable(node: Any) -> bool:
+    """The interpreter has no libdevice, and truncates to bfloat16 (3.8)."""
+    plain = "load store constant index_expr to_dtype add sub mul truediv neg abs where masked relu maximum minimum"
+    known = {*plain.split(), "lt", "le", "gt", "ge", "eq", "ne", "logical_and", "logical_or", "logical_not"}
+    return known.issuperset(node._body.op_counts) and node.node.get_dtype() != torch.bfloat16
+
+
 class _CppAndTriton(CppScheduling):
     """Gives Triton the templates and their epilogues. `cpu_backend="triton"` would interpret the dense layers too."""
 
     def __init__(self, scheduler: Any) -> None:
         super().__init__(scheduler)
         self.triton = TritonScheduling(scheduler)
+        self.interprets = not getattr(V.graph, "is_dry_run", False)
 
     def can_fuse_vertical(self, first: Any, second: Any) -> bool:
         if _is_triton(first):
             sizes = (sympy.prod(node.group[1][0]) for node in (first, second))
-            return not second.is_template() and not second.is_reduction() and next(sizes) == next(sizes)
+            is_pointwise = not second.is_template() and not second.is_reduction() and next(sizes) == next(sizes)
+            return is_pointwise and (not self.interprets or all(map(_is_interpretable, second.get_nodes())))
         return not _is_triton(second) and super().can_fuse_vertical(first, second)
 
     def can_fuse_horizontal(self, first: Any, second: Any) -> bool:

@@ -4,7 +4,7 @@ import contextlib
 import sys
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +30,28 @@ def note_active_ddp() -> None:
 @torch.compiler.assume_constant_result
 def _note_ddp(_: int) -> None:
     ddp_modules.add(active_ddp())
+
+
+class Construction(NamedTuple):
+    ddp: DistributedDataParallel  # which has its process group by now, and little else
+    module: nn.Module
+
+
+def constructing_ddp() -> Construction | None:
+    """The DDP whose constructor has called our caller, if one has. It offers no hook."""
+    frame = sys._getframe(2)
+    if frame.f_code is not DistributedDataParallel.__init__.__code__:
+        return None
+    return Construction(frame.f_locals["self"], frame.f_locals["module"])
+
+
+def ignored_names(model: nn.Module) -> Any:
+    """Of the parameters that a DDP around `model` is to leave alone."""
+    return getattr(model, "_ddp_params_and_buffers_to_ignore", [])
+
+
+def set_ignored_names(model: nn.Module, names: list[str]) -> None:
+    vars(model)["_ddp_params_and_buffers_to_ignore"] = names
 
 
 def replicated_by(ddp: DistributedDataParallel) -> list[Tensor]:

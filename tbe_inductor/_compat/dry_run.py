@@ -66,6 +66,8 @@ def lower_forward(
     moved: list[tuple[Any, Any]] = []
 
     class Stopping(GraphLowering):
+        is_dry_run = True
+
         def __init__(self, graph: fx.GraphModule, example_inputs: Any = None, **options: Any) -> None:
             moved.extend(_move_to_cpu(graph, example_inputs, ("cpu", "cuda") if keeps_cuda else ("cpu",)))
             super().__init__(graph, example_inputs, **options)

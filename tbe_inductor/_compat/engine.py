@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,9 +14,13 @@ from torch.fx import traceback
 _OWN_USES = 2 if torch.__version__ < "2.14" else 1
 
 
+def in_compiled_pass() -> bool:
+    return compiled_autograd.in_compiled_autograd_region and not torch.compiler.is_compiling()
+
+
 def current_pass() -> object | None:
     """Identifies the backward pass that this thread is working for, if any."""
-    if compiled_autograd.in_compiled_autograd_region and not torch.compiler.is_compiling():
+    if in_compiled_pass():
         return "compiled", threading.get_ident()
     task = torch._C._current_graph_task_id()
     return None if task == -1 else task
@@ -59,6 +63,31 @@ def in_outer_pass(callback: Callable[[], None]) -> None:
         callback()
 
     hook = torch._C._current_autograd_node().register_hook(once)
+
+
+def listed(leaves: Sequence[torch.Tensor]) -> list[bool] | None:
+    """Which of `leaves` are among the `inputs` of the running `backward()`. None if it was given none."""
+    if torch.autograd._is_checkpoint_valid() or not isinstance(current_pass(), int):
+        return None
+    runs = torch._C._will_engine_execute_node  # type: ignore[attr-defined]
+    try:
+        pending, accumulates = [torch._C._current_autograd_node()], False
+        while pending and not accumulates:
+            node = pending.pop()
+            accumulates = hasattr(node, "variable")
+            pending += [child for child, _ in node.next_functions if child is not None and runs(child)]
+        with torch.enable_grad():
+            nodes = [
+                torch.autograd.graph.get_gradient_edge(leaf).node if leaf.requires_grad else None for leaf in leaves
+            ]
+        return [node is not None and runs(node) for node in nodes] if accumulates else None
+    except RuntimeError:  # it has met a leaf of `torch.autograd.grad`
+        return None
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or `torch.jit.trace` is at work."""
+    return torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
 
 
 def is_shared(grad: Any) -> bool:

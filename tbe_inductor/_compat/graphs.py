@@ -125,3 +125,8 @@ def may_be_partitioned(graph: fx.Graph) -> bool:
         return is_download or torch.Tag.cudagraph_unsafe in getattr(node.target, "tags", ())
 
     return bool(config.triton.cudagraphs) and any(map(cuts, graph.nodes))
+
+
+def shares_memory(node: fx.Node, others: Sequence[fx.Node]) -> bool:
+    examples = [example for other in (node, *others) if isinstance(example := other.meta.get("val"), Tensor)]
+    return isinstance(node.meta.get("val"), Tensor) and storage_of(examples[0]) in map(storage_of, examples[1:])

@@ -3,6 +3,7 @@
 from .batches import locate_bags, pack
 from .launcher import Address, Launcher, Length, Size
 from .lookups import LookupPlan, reading_variant
+from .sweep import SweepPlan
 from .update import PendingGradient, Target, UpdatePlan, connected
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "LookupPlan",
     "PendingGradient",
     "Size",
+    "SweepPlan",
     "Target",
     "UpdatePlan",
     "connected",

@@ -9,7 +9,7 @@ import sympy
 import torch
 
 from .._compat.graphs import FloorDiv
-from ..templates import Helper, Variant
+from ..templates import Source
 
 Buffer = Any  # a tensor, or Inductor's node for one. Both have `shape` and `dtype`.
 Size = Any  # an int, or a sympy expression
@@ -67,7 +67,7 @@ class Launcher(abc.ABC):
     @abc.abstractmethod
     def run(
         self,
-        source: Variant | Helper,
+        source: Source,
         arguments: Mapping[str, Any],
         written: Sequence[Buffer],
         *,

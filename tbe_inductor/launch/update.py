@@ -150,7 +150,8 @@ class UpdatePlan:
         for i, (first, end) in enumerate(itertools.pairwise(self._first_tables)):
             row_type, targets, end_key = self.row_types[i], self.targets[first:end], self._first_keys[end]
             arguments.update(first_table=first, first_key=self._first_keys[first], end_key=end_key)
-            if steps := [target.step for target in targets if target.step is not None]:
+            steps = [target.step for target in targets if target.step is not None]
+            if steps or targets[0].rule.per_table:
                 launcher.run(variant, arguments, [shared, *steps], kernel=f"begin_step{i}", programs=end - first)
             warps = max(row_type.columns // 512, 1)
             launcher.run(variant, arguments, [partials], kernel=f"sum_chunks{i}", programs=chunks, warps=warps)

@@ -14,7 +14,7 @@ from ..spec import Spec
 from ..templates import BoundsErrors, Helper
 from . import package
 from .launcher import GraphLauncher, Notes
-from .triton import Global
+from .templates import Global
 
 
 def check_sizes(launcher: GraphLauncher, spec: Spec, batch: Batch, example: Batch, stored: Sequence[Any]) -> Any:

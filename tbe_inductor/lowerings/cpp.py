@@ -9,14 +9,14 @@ import torch
 from .._compat import V, codegen, ir
 from ..launch import Address, Length
 from ..runtime.loader import cpu_stamp, require_cpp_toolchain
-from ..templates import ARGUMENTS, Helper, Variant, cpp_types, render
+from ..templates import ARGUMENTS, Helper, Source, cpp_types, render
 
 _DESCRIBE = Helper("describe", "cpp")
 
 
 def launch(
     device: torch.device,
-    source: Variant | Helper,
+    source: Source,
     arguments: Mapping[str, Any],
     others: Sequence[Any],
     written: Sequence[Any],
@@ -93,7 +93,7 @@ def _constants(wrapper: Any, numbers: Sequence[int]) -> str:
     return codegen.define_once(wrapper, "record_fields", items, define)
 
 
-def _call(wrapper: Any, device: torch.device, source: Variant | Helper, texts: Mapping[str, str]) -> None:
+def _call(wrapper: Any, device: torch.device, source: Source, texts: Mapping[str, str]) -> None:
     require_cpp_toolchain()
     text, types = render(source), cpp_types(source)
 

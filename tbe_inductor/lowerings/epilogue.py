@@ -31,6 +31,14 @@ class Fusion(NamedTuple):
     epilogue: Epilogue
     operands: list[tuple[fx.Node, int]]  # each with the number of dimensions that it is broadcast to
 
+    @property
+    def is_beyond_interpreter(self) -> bool:
+        """Whether Triton's interpreter could not run the code that Inductor would write for it."""
+        functions = {"sqrt", "exp", "log", "floor", "sin", "cos", "erf"}
+        return _example(self.nodes[-1]).dtype == torch.bfloat16 or any(
+            op in functions for op, *_ in self.epilogue.steps
+        )
+
 
 def find(lookup: fx.Node, spec: Spec) -> Fusion | None:
     """The most such work that a kernel can do."""

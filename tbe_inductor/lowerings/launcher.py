@@ -13,8 +13,8 @@ from .._compat import V, codegen, ir, lowering, pytree
 from ..launch import Address, Launcher, Length, Size
 from ..runtime.loader import backend_for
 from ..spec import Spec
-from ..templates import BoundsErrors, Helper, Variant
-from . import cpp, triton
+from ..templates import BoundsErrors, Source, Variant
+from . import cpp, templates
 
 aten = torch.ops.aten
 _VIEWS = (aten.reshape.default, aten.slice.Tensor)
@@ -93,7 +93,7 @@ class GraphLauncher(Launcher):
     def records(self, rows: Sequence[Sequence[Any]], lasting: bool = False) -> Any:
         rows = [[_in_memory(field) for field in row] for row in rows]
         records = self.empty([len(rows) * len(rows[0])], torch.int64)
-        (cpp if self.backend == "cpp" else triton).describe(self.device, codegen.in_memory(records), rows, self.after)
+        (cpp if self.backend == "cpp" else templates).describe(self.device, codegen.in_memory(records), rows, self.after)
         self._addressed[records.get_name()] = [f.buffer for row in rows for f in row if isinstance(f, Address)]
         return records
 
@@ -103,7 +103,7 @@ class GraphLauncher(Launcher):
 
     def run(
         self,
-        source: Variant | Helper,
+        source: Source,
         arguments: Mapping[str, Any],
         written: Sequence[Any],
         *,
@@ -126,8 +126,8 @@ class GraphLauncher(Launcher):
         if self.backend == "cpp":
             self._last = cpp.launch(self.device, source, arguments, [*others, *self.after], written, layout)
         else:
-            launch = triton.Launch(f"{kernel or source.op}_kernel", programs, warps)
-            self._last = triton.launch(self.device, source, launch, arguments, [*others, *self.after], written, layout)
+            launch = templates.Launch(f"{kernel or source.op}_kernel", programs, warps)
+            self._last = templates.launch(self.device, source, launch, arguments, [*others, *self.after], written, layout)
         return None if layout is None else codegen.boxed(self._last)
 
     def then(self, write: Callable[[Any, Any], None], inputs: Sequence[Any]) -> None:

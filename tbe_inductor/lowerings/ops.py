@@ -90,7 +90,8 @@ def _(*args: Any) -> Any:
     launcher, spec, node = reading.launcher, reading.spec, reading.node
     fusion = epilogue.find(node, spec)
     cat = _cat_of(fusion.nodes[-1] if fusion else node) if spec.pooled and spec.output_dtype != torch.uint8 else None
-    if launcher.backend == "triton" and not cat:
+    is_interpreted = launcher.device.type == "cpu" and not Notes.of_graph().backend
+    if launcher.backend == "triton" and not cat and not (is_interpreted and fusion and fusion.is_beyond_interpreter):
         fusion = None
     if cat:
         launcher.into_cat = True

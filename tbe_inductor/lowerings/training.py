@@ -12,11 +12,13 @@ import torch
 from torch import fx
 
 from .._compat import V, codegen, graphs, lowering, pytree
-from ..launch import PendingGradient, Target, UpdatePlan, connected
-from ..ops import training
+from ..launch import PendingGradient, SweepPlan, Target, UpdatePlan, connected
+from ..ops import held, training
+from ..ops.owners import encode_dtypes
 from ..ops.training import TracedStep
 from ..rules import Rule
 from . import checks
+from .held import Terms
 from .launcher import GraphLauncher, Notes
 from .ops import lowers
 
@@ -35,29 +37,49 @@ def _(handle: Any, tables: list[Any], *arguments: Any) -> None:
             if hasattr(buffer, "get_name"):
                 V.graph.never_reuse_buffers.update(codegen.with_bases(codegen.in_memory(buffer).get_name()))
         _call_host(training.submit, handle, tables, *kept)
-    elif taker.target is training.update:
+    else:
         Notes.of_graph().gradients.setdefault(taker, []).extend(training.gradients_of(*kept))
 
 
 @lowers(training.update)
-def _(handle: Any, weights: list[Any], state: list[Any], seeds: list[Any], hypers: Any, text: str) -> None:
-    step, notes = TracedStep.parse(text), Notes.of_graph()
-    if step.on_host and not step.in_backward:
-        _call_host(training.update, handle, weights, state, seeds, hypers, text)
-    targets, tensors, remaining_seeds = {}, iter(state), iter(seeds)
-    for (number, key, first_hyper), weight in zip(step.tables, weights, strict=True):
-        rule = Rule.by_key[key]
-        count, *own = itertools.islice(tensors, 1 + len(rule.state))
-        seed = next(remaining_seeds) if rule.stochastic_rounding else None
-        targets[number] = Target(weight, rule, count, own, seed, first_hyper)
-    for gradients in connected(notes.gradients.pop(V.graph.current_node, [])):
-        _update(gradients, targets, hypers)
+def _(
+    handle: Any, weights: list[Any], state: list[Any], seeds: list[Any], grads: list[Any], hypers: Any, text: str
+) -> None:
+    step, gradients = TracedStep.parse(text), Notes.of_graph().gradients.pop(V.graph.current_node, [])
+    targets, sweeps, tensors, remaining_seeds = {}, [], iter(state), iter(seeds)
+    for table, weight in zip(step.tables, weights, strict=True):
+        rule, count = Rule.by_key[table.rule], next(tensors) if table.is_counted else None
+        own, seed = [next(tensors) for _ in rule.state], next(remaining_seeds) if rule.stochastic_rounding else None
+        target = targets[table.number] = Target(weight, rule, count, own, seed, table.first_hyper)
+        if table.sweep:
+            sweeps.append((target._replace(rule=Rule.by_key[table.sweep]), table.visits_all))
+
+    if not all(isinstance(grad, Terms) for grad in grads):
+        for spec, batch, grad, numbers in gradients:  # they have to be part of the same update
+            dtypes = encode_dtypes([None if n is None else targets[n].weight.dtype for n in numbers])
+            grads = [*grads, *GraphLauncher(grad.get_device()).call(held.table_grads, *batch, spec.text, grad, dtypes)]
+            step = step._replace(graded=[*step.graded, *(n for n in numbers if n is not None)])
+        _call_host(training.update, handle, weights, state, seeds, grads, hypers, step.text)
+        return
+    for group in connected([*gradients, *_gradients_of(step.graded, grads)]):
+        _update(group, targets, hypers)
+    if sweeps:
+        launcher = GraphLauncher(hypers.get_device())
+        SweepPlan(launcher, sweeps).run(launcher.contiguous(hypers))
 
 
-@lowers(training.discard)
-def _(handle: Any, on_host: bool) -> None:
-    if on_host:
-        _call_host(training.discard, handle, on_host)
+def _gradients_of(numbers: Sequence[int], grads: Sequence[Terms]) -> list[PendingGradient]:
+    """One for each lookup, unless a table has its part twice."""
+    found: list[PendingGradient] = []
+    for number, (spec, batch, grad, table) in (
+        (n, term) for n, terms in zip(numbers, grads, strict=True) for term in terms
+    ):
+        position = next((i for i, g in enumerate(found) if g.batch is batch and g.tables[table] is None), len(found))
+        if position == len(found):
+            found.append(PendingGradient(spec, batch, grad, (None,) * len(spec.tables)))
+        tables = found[position].tables
+        found[position] = found[position]._replace(tables=(*tables[:table], number, *tables[table + 1 :]))
+    return found
 
 
 def _update(gradients: Sequence[PendingGradient], targets: dict[int, Target], hypers: Any) -> None:
@@ -76,20 +98,16 @@ def _call_host(op: Any, *args: Any) -> None:
 
 
 def _taker(submit: fx.Node) -> fx.Node | None:
-    """The `update` that applies these gradients, or the `discard` that drops them, if the graph can do that alone."""
+    """The `update` that can apply these gradients. They are due here, and can wait only while nothing could tell."""
     handle = _source(_arguments(submit)["handle"])
-    ops = (training.submit, training.update, training.discard)
-    later = [node for node in _after(submit) if node.target in ops and _source(_arguments(node)["handle"]) is handle]
-    taker = next((node for node in later if node.target is not training.submit), None)
-    if taker is None or taker.target is training.discard:
-        return None if taker is None or _arguments(taker)["on_host"] else taker
-    arguments = _arguments(taker)
-    step, weights = TracedStep.parse(arguments["text"]), set(map(_source, arguments["weights"]))
-    if step.in_backward:  # the update belongs here, and can wait only while nothing could tell
-        between = itertools.takewhile(lambda node: node is not taker, _after(submit))
-        if any(n.target not in _COPIES and not weights.isdisjoint(map(_source, n.all_input_nodes)) for n in between):
-            return None
-    return None if step.on_host else taker
+    updates = (node for node in _after(submit) if node.target is training.update)
+    taker = next((node for node in updates if _source(_arguments(node)["handle"]) is handle), None)
+    if taker is None or TracedStep.parse(_arguments(taker)["text"]).on_host:
+        return None
+    weights = set(map(_source, _arguments(taker)["weights"]))
+    between = itertools.takewhile(lambda node: node is not taker, _after(submit))
+    readers = (node for node in between if node.target not in (*_COPIES, aten.empty_like.default))
+    return None if any(not weights.isdisjoint(map(_source, node.all_input_nodes)) for node in readers) else taker
 
 
 def _intact(source: fx.Node, submit: fx.Node, last: fx.Node) -> Any:
@@ -103,8 +121,7 @@ def _intact(source: fx.Node, submit: fx.Node, last: fx.Node) -> Any:
     shared = graphs.written_between(submit, last)
     if last.op == "output" and source in _arguments(submit)["grads"]:
         shared += last.all_input_nodes
-    examples = [node.meta.get("val") for node in shared]
-    if graphs.storage_of(example) in (graphs.storage_of(own) for own in examples if isinstance(own, torch.Tensor)):
+    if graphs.shares_memory(source, shared):
         lowered = lowering.clone(lowered)
     return codegen.boxed(codegen.in_memory(lowered))
 

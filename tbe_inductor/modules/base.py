@@ -43,6 +43,8 @@ class Lookup(nn.Module):
         feature_specs = resolve_features(features, list(named))
         self._describe(Spec(table_specs, feature_specs, self._pooled, output_dtype, bounds_check, sparse))
         self.tables = TableDict({name: EmbeddingTable(name, table, device) for name, table in named.items()})
+        for table in _compat.submodules(self.tables).values():
+            table.is_sparse = sparse
 
     def _describe(self, spec: Spec) -> None:
         bounds.warn_again(spec)

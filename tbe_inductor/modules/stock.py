@@ -4,25 +4,23 @@ Such a module keeps its Parameter and its state dict, and gets a subclass whose 
 guards on the class, so a graph is never run for a module that has changed hands since it was compiled.
 """
 
-import contextlib
 import dataclasses
 import functools
-import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .. import _compat
-from .._compat import distributed
+from .._compat import distributed, engine
 from ..errors import ConfigError
+from ..ops import owners
 from ..ops.stock import look_up
 from ..runtime import bounds
 from ..spec import FLOAT_DTYPES, MAX_DIM, FeatureSpec, Spec, TableSpec
 
 Stock = nn.Embedding | nn.EmbeddingBag
-_OPTIONS = ("weight", "mode", "padding_idx", "max_norm", "scale_grad_by_freq")
+_OPTIONS = ("weight", "mode", "padding_idx", "max_norm", "scale_grad_by_freq", "sparse")
 
 
 def unsupported(module: Stock, for_training: bool = True) -> str | None:
@@ -43,9 +41,9 @@ def table_spec(module: Stock, name: str) -> TableSpec:
     return TableSpec(name, rows, dim, getattr(module, "mode", "sum"), padding_idx)
 
 
-def single_spec(module: nn.Module, table: TableSpec, output_dtype: torch.dtype) -> str:
+def single_spec(module: nn.Module, table: TableSpec, output_dtype: torch.dtype, sparse: bool = False) -> str:
     pooled = isinstance(module, nn.EmbeddingBag)
-    return Spec((table,), (FeatureSpec(table.name, 0),), pooled, output_dtype, "error", False).text
+    return Spec((table,), (FeatureSpec(table.name, 0),), pooled, output_dtype, "error", sparse).text
 
 
 @dataclasses.dataclass
@@ -67,6 +65,10 @@ class StockTable:
         return _compat.own_parameters(self.module)
 
     @property
+    def is_sparse(self) -> bool:
+        return self.module.sparse
+
+    @property
     def owner(self) -> Any:
         return self.module._tbe.owner if isinstance(self.module, _Trained) else None
 
@@ -76,8 +78,9 @@ class StockTable:
 
     def attach(self, owner: Any, handle: Tensor | None, text: str) -> None:
         """With no owner, the module is the stock one again."""
+        owners.note(self._parameters.get("weight"), self.name, owner is not None)
         if owner is None:
-            vars(self.module).pop("_tbe").release()
+            del vars(self.module)["_tbe"]
             self.module.__class__ = stock_class(self.module)
             return
         if not isinstance(self.module, _Trained):
@@ -94,42 +97,29 @@ class _Attachment:
 
     name: str
     owner: Any
-    handle: Tensor
+    handle: Tensor | None  # None if its gradient is held
     owner_text: str
-
-    def __init__(self) -> None:
-        self._hook = contextlib.ExitStack()
 
     def describe(self, module: Stock) -> None:
         self.weight = _compat.own_parameters(module).get("weight")
         self.refusal, self.dtype = unsupported(module), module.weight.dtype
-        self._hook.close()
-        if self.weight is not None and self.weight.requires_grad:
-            # A pass in which the module is never called would otherwise go by unchecked.
-            self._hook.callback(self.weight.register_post_accumulate_grad_hook(_refuser(self)).remove)
+        is_sparse = module.sparse and self.handle is None
         if not self.refusal:
-            self.spec = single_spec(module, table_spec(module, self.name), module.weight.dtype)
-
-    def release(self) -> None:
-        self.owner = None
-        self._hook.close()
+            self.spec = single_spec(module, table_spec(module, self.name), module.weight.dtype, is_sparse)
 
 
-def _refuser(attachment: _Attachment) -> Callable[[Tensor], None]:
-    reference = weakref.ref(attachment)  # the collector cannot see through a tensor's hooks
-
-    def refuse(weight: Tensor) -> None:
-        if weight.grad is not None and (alive := reference()):
-            alive.owner.optimizer._tables.refuse_dense_gradients(changed=False)
-
-    return refuse
+def _is_ordinary(input: Any, sparse: bool) -> bool:
+    """DDP takes only a real sparse tensor for a sparse table that it averages."""
+    is_plain = type(input) is Tensor or getattr(input, "is_nested", False) or torch.compiler.is_compiling()
+    return is_plain and not engine.is_transformed() and not (sparse and distributed.active_ddp() is not None)
 
 
 class _Trained(nn.Module):
     _tbe: _Attachment
+    sparse: bool
     weight: Tensor
 
-    def _is_training(self) -> bool:
+    def _is_training(self, input: Any) -> bool:
         """A weight that `functional_call` swapped in is not the optimizer's, and gets an ordinary gradient."""
         if not torch.is_grad_enabled() or _compat.is_exporting():
             return False
@@ -138,6 +128,8 @@ class _Trained(nn.Module):
             return False
         if weight.dtype != attachment.dtype:  # converted through `.data`
             attachment.describe(self)  # type: ignore[arg-type]
+        if attachment.owner_text == owners.HELD and (attachment.refusal or not _is_ordinary(input, self.sparse)):
+            return False  # torch's own lookup gives the same numbers
         if attachment.refusal:
             raise ConfigError(
                 f"Table {attachment.name!r} now has {attachment.refusal}, which its optimizer cannot train."
@@ -171,14 +163,21 @@ class _Trained(nn.Module):
 
 class _TrainedEmbedding(_Trained, nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
-        return self._look_up(input, None, None, False) if self._is_training() else super().forward(input)
+        if not self._is_training(input):
+            return super().forward(input)
+        if getattr(input, "layout", None) == torch.jagged:
+            return _compat.jagged_like(input, self._look_up(input.values(), None, None, False))
+        return self._look_up(input, None, None, False)
 
 
 class _TrainedEmbeddingBag(_Trained, nn.EmbeddingBag):
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
-        if self._is_training():
-            return self._look_up(input, offsets, per_sample_weights, self.include_last_offset)
-        return super().forward(input, offsets, per_sample_weights)
+        if not self._is_training(input):
+            return super().forward(input, offsets, per_sample_weights)
+        if getattr(input, "is_nested", False) and input.dim() == 2:
+            scales = None if per_sample_weights is None else per_sample_weights.values()
+            return self._look_up(input.values(), input.offsets(), scales, True)  # type: ignore[attr-defined]
+        return self._look_up(input, offsets, per_sample_weights, self.include_last_offset)
 
 
 @functools.cache

@@ -26,6 +26,7 @@ class EmbeddingTable(PlacedTable):
     owner: Any = None
     handle: Tensor | None = None
     owner_text = ""
+    is_sparse = False  # whether its module gives sparse gradients
 
     def __init__(self, name: str, table: Table, device: torch.device | str | None) -> None:
         super().__init__(table.placement, device)
@@ -59,6 +60,7 @@ class EmbeddingTable(PlacedTable):
 
     def attach(self, owner: Any, handle: Tensor | None, text: str) -> None:
         self.owner, self.handle, self.owner_text = owner, handle, text
+        owners.note(self.own.weight, self.name, owner is not None and self.placement == "device")
         _View.drop_all()
 
     def owner_of(self, weight: Tensor) -> str:

@@ -18,9 +18,10 @@ from ..launch import PendingGradient
 from ..meta import Batch
 from ..runtime import backward_queue, lookups
 from ..spec import Spec
-from . import library, training
+from . import held, library, training
 from . import owners as owner_texts
 
+_HELD = "held_table_grads"
 _dtype_and_flag = operator.attrgetter("dtype", "requires_grad")
 
 
@@ -107,9 +108,9 @@ class _Share(NamedTuple):
     """The tables of a lookup that one fused optimizer trains."""
 
     slot: int
-    in_backward: bool
     tables: tuple[int | None, ...]
     call: str  # for `submit`
+    dtypes: str
 
 
 class _Routes(NamedTuple):
@@ -117,22 +118,30 @@ class _Routes(NamedTuple):
 
     spec_text: str
     fused: tuple[_Share, ...]
-    ordinary: str  # the dtypes of the tables that get a gradient, or ""
-    inputs: tuple[int, ...]  # the tables that autograd is told of
+    gradients: tuple[tuple[str, str], ...]  # each op that gives tables a gradient, with their dtypes
+    inputs: tuple[int, ...]  # the tables that autograd is told of: those, and then the fused ones
 
 
 @functools.lru_cache(maxsize=1024)
 def _route(spec: Spec, sizes: int | None, tables: tuple[tuple[torch.dtype, bool], ...], text: str) -> _Routes:
-    given = owner_texts.parse(text) if text else [None] * len(tables)
-    owners = [owner if wanted else None for owner, (_, wanted) in zip(given, tables, strict=True)]
-    dtypes = [dtype if wanted and not owner else None for owner, (dtype, wanted) in zip(given, tables, strict=True)]
-    fused = []
-    for slot, in_backward in {owner.slot: owner.in_backward for owner in owners if owner}.items():
-        numbers = tuple(owner.number if owner and owner.slot == slot else None for owner in owners)
-        fused.append(_Share(slot, in_backward, numbers, training.describe(spec, sizes, numbers)))
-    # Each input costs the engine microseconds, and fused tables get no gradient, so the first stands for them all.
-    inputs = [i for i, dtype in enumerate(dtypes) if dtype] + [i for i, owner in enumerate(owners) if owner][:1]
-    return _Routes(spec.text, tuple(fused), owner_texts.encode_dtypes(dtypes) if any(dtypes) else "", tuple(inputs))
+    owners = owner_texts.parse(text) if text else [None] * len(tables)
+    ordinary = "sparse_table_grads" if spec.sparse else "table_grads"
+    ways = [
+        None if not wanted else ordinary if not owner else owner.slot if owner.in_backward else _HELD
+        for owner, (_, wanted) in zip(owners, tables, strict=True)
+    ]
+    fused, gradients, inputs = [], [], []
+    for way in sorted(set(ways) - {None}, key=lambda way: (isinstance(way, int), way)):
+        inputs += [i for i, own in enumerate(ways) if own == way]
+        dtypes = owner_texts.encode_dtypes(
+            [d if own == way else None for (d, _), own in zip(tables, ways, strict=True)]
+        )
+        if isinstance(way, int):
+            numbers = tuple(o.number if o and own == way else None for o, own in zip(owners, ways, strict=True))
+            fused.append(_Share(way, numbers, training.describe(spec, sizes, numbers), dtypes))
+        else:
+            gradients.append((str(way), dtypes))
+    return _Routes(spec.text, tuple(fused), tuple(gradients), tuple(inputs))
 
 
 class _Lookup(torch.autograd.Function):
@@ -151,7 +160,7 @@ class _Lookup(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if _compat.in_dual_level():
             raise UsageError("A lookup's backward has no tangent. Call backward() after leaving forward-mode AD.")
-        (spec, batch_sizes, handles, direct), (text, fused, ordinary, _) = ctx.call, ctx.routes
+        (spec, batch_sizes, handles, direct), (text, fused, gradients, _) = ctx.call, ctx.routes
         indices, offsets, per_sample_weights, *tables = ctx.saved_tensors
         weights, row_maps = tables[: len(spec.tables)], tables[len(spec.tables) :]
         batch, ops = Batch(indices, offsets, per_sample_weights, batch_sizes), torch.ops.tbe_inductor
@@ -161,24 +170,40 @@ class _Lookup(torch.autograd.Function):
             grads[0] = ops.weight_grad.default(
                 indices, offsets, None, batch_sizes, text, weights, grad, row_maps or None
             )
-        if ordinary:
-            found = (ops.sparse_table_grads if spec.sparse else ops.table_grads).default(*batch, text, grad, ordinary)
-            grads += [g.to(table.device) for g, table in zip(found, ctx.inputs, strict=False)]
-        if fused:
-            grads.append(None)
         is_traced = torch.compiler.is_dynamo_compiling()
-        kept = grad.clone() if fused and not is_traced and engine.is_shared(grad) else grad
+        is_plain = not is_traced and direct and _compat.is_plain_call(grad) and not _compat.is_lazy(grad)
+        sources = (grad, per_sample_weights, *ctx.inputs) if torch.is_grad_enabled() else ()
+        if sources and grads[0] is not None:
+            grads[0] = _NoDoubleBackward.apply(grads[0], *sources)
+        for op, dtypes in gradients:
+            if op == _HELD and not sources:
+                grads += (
+                    held.keep(spec, batch, grad, dtypes)
+                    if is_plain
+                    else ops.held_table_grads.default(*batch, text, grad, dtypes)
+                )
+                continue
+            if op == _HELD and not (per_sample_weights is not None and per_sample_weights.requires_grad):
+                found = _TableGrads.apply(grad, spec, batch, dtypes)
+            else:
+                found = getattr(ops, "table_grads" if op == _HELD else op).default(*batch, text, grad, dtypes)
+                found = [_NoDoubleBackward.apply(g, *sources) for g in found] if sources else found
+            grads += [g.to(table.device) for g, table in zip(found, ctx.inputs[len(grads) - 1 :], strict=False)]
+        if is_traced or engine.in_compiled_pass():  # which cannot add one None to another (2.14)
+            for share in fused:
+                grads += ops.held_table_grads.default(*batch, text, grad, share.dtypes)
+                _submit(handles[share.slot], [], [], [])
+            return None, None, None, *grads
+        grads += [None] * (len(ctx.inputs) + 1 - len(grads))
+        kept = grad.clone() if fused and engine.is_shared(grad) else grad
         for share in fused:
             handle, gradient = handles[share.slot], PendingGradient(spec, batch, kept, share.tables)
-            if not is_traced and direct and _compat.is_plain_call(grad) and not _compat.is_lazy(grad):
+            if is_plain:
                 backward_queue.submit(backward_queue.named_by(handle), [gradient])
-            elif not is_traced and engine.is_fake(grad):
+            elif engine.is_fake(grad):
                 backward_queue.defer(_submit_traced, [(handle, share, gradient, ctx.weights)])
             else:
                 _submit(handle, [], [gradient], [share.call])
-        if torch.is_grad_enabled():
-            sources = (grad, per_sample_weights, *ctx.inputs)
-            grads = [g if g is None else _NoDoubleBackward.apply(g, *sources) for g in grads]
         return None, None, None, *grads
 
 
@@ -186,7 +211,7 @@ def _submit(handle: Tensor, tables: list[Tensor], gradients: Sequence[PendingGra
     vectors = [[gradient.batch[position] for gradient in gradients] for position in range(3)]
     sizes = [size for gradient in gradients for size in gradient.batch.batch_sizes or ()]
     grads = [gradient.grad for gradient in gradients]
-    torch.ops.tbe_inductor.submit.default(handle, tables, *vectors, sizes, grads, "\n".join(calls))
+    torch.ops.tbe_inductor.submit.default(handle, tables, *vectors, sizes, grads, "[" + ",".join(calls) + "]")
 
 
 @torch.no_grad()
@@ -195,11 +220,32 @@ def _submit_traced(items: Sequence[tuple[Tensor, _Share, PendingGradient, Sequen
     for handle in {id(item[0]): item[0] for item in items}.values():
         _, shares, gradients, weights = zip(*(item for item in items if item[0] is handle), strict=True)
         tables = []
-        if shares[0].in_backward and engine.is_in_traced_step():
+        if engine.is_in_traced_step():
             pairs = (zip(share.tables, own, strict=True) for share, own in zip(shares, weights, strict=True))
             by_number = dict(itertools.chain.from_iterable(pairs))
             tables = [by_number[number] for number in training.written_numbers(gradients)]
         _submit(handle, tables, gradients, [share.call for share in shares])
+
+
+class _TableGrads(torch.autograd.Function):
+    """Under `create_graph`. The tables' gradients are linear in the output's, and the transpose is the lookup."""
+
+    @staticmethod
+    def forward(ctx: Any, grad: Tensor, spec: Spec, batch: Batch, dtypes: str) -> tuple[Tensor, ...]:
+        ctx.call = spec, batch, owner_texts.decode_dtypes(dtypes)
+        return tuple(library.table_grads(*batch, spec.text, grad, dtypes))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (spec, batch, dtypes), given = ctx.call, iter(grads)
+        pairs = zip(spec.tables, dtypes, strict=True)
+        tables = [next(given).contiguous() if dtype else grads[0].new_zeros(t.rows, t.dim) for t, dtype in pairs]
+        # A padding row has no gradient, even where the lookup reads it.
+        specs = tuple(table._replace(reads_padding=False) for table in spec.tables)
+        output = library.lookup(*batch, dataclasses.replace(spec, tables=specs).text, tables)
+        if not spec.pooled and (padding := spec.tables[0].padding_idx) is not None and len(spec.tables) == 1:
+            output = output.masked_fill((batch.indices == padding)[:, None], 0)
+        return output, None, None, None
 
 
 class _NoDoubleBackward(torch.autograd.Function):

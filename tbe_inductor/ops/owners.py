@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..spec import dtype_name
 
@@ -14,13 +15,27 @@ class Owner(NamedTuple):
 
     slot: int  # of the optimizer's handle, among those of the lookup
     number: int  # of the table, among the optimizer's
-    in_backward: bool
+    in_backward: bool  # if not, the table gets a held gradient, and needs neither of those
     rule: str  # its key
 
     @staticmethod
     def describe(number: int, in_backward: bool, rule: str) -> str:
         """All but the slot, as a table holds it."""
-        return f"{number}:{in_backward:d}:{rule}"
+        return f"{number * in_backward}:{in_backward:d}:{rule}"
+
+
+HELD = Owner.describe(0, False, "")
+
+
+# The name of each Parameter that an optimizer of ours has.
+names: WeakIdKeyDictionary = WeakIdKeyDictionary()
+
+
+def note(weight: Any, name: str, is_owned: bool) -> None:
+    if weight is not None and is_owned:
+        names[weight] = name
+    elif weight is not None:
+        names.pop(weight, None)
 
 
 def join(handles: Sequence[Any], owners: Sequence[str]) -> tuple[Any, str, list[Any] | None]:
@@ -28,11 +43,13 @@ def join(handles: Sequence[Any], owners: Sequence[str]) -> tuple[Any, str, list[
     distinct: list[Any] = []
     items = []
     for handle, owner in zip(handles, owners, strict=True):
-        slots = [slot for slot, other in enumerate(distinct) if other is handle] if owner else []
-        if owner and not slots:
+        slots = (
+            [slot for slot, other in enumerate(distinct) if other is handle] if owner and handle is not None else [0]
+        )
+        if not slots:
             slots, distinct = [len(distinct)], [*distinct, handle]
         items.append(f"{slots[0]}:{owner}" if owner else "")
-    return (distinct[0], ",".join(items), distinct[1:] or None) if distinct else (None, "", None)
+    return distinct[0] if distinct else None, ",".join(items) if any(items) else "", distinct[1:] or None
 
 
 @functools.lru_cache(maxsize=1024)

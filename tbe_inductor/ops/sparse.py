@@ -49,7 +49,7 @@ def _fake(spec: Spec, batch: Batch, grad: Tensor, dtypes: str) -> list[Tensor]:
 
 
 @torch.no_grad()
-def _eager(spec: Spec, batch: Batch, grad: Tensor, dtypes: str) -> list[Tensor]:
+def gather(spec: Spec, batch: Batch, grad: Tensor, dtypes: str) -> list[Tensor]:
     check_backward(spec, batch, grad)
     table_dtypes, offsets = decode_dtypes(dtypes), batch.offsets.long()
     located = locate_bags(launcher_for(grad.device), [(spec, batch)])
@@ -91,7 +91,7 @@ def _eager(spec: Spec, batch: Batch, grad: Tensor, dtypes: str) -> list[Tensor]:
 
 
 table_grads = define_batched(
-    "sparse_table_grads(..., Tensor grad, str dtypes) -> Tensor[]", _eager, _fake, on_host=True
+    "sparse_table_grads(..., Tensor grad, str dtypes) -> Tensor[]", gather, _fake, on_host=True
 )
 
 

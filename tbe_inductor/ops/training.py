@@ -1,4 +1,4 @@
-"""The ops by which a gradient reaches a fused optimizer, and by which a graph steps that optimizer.
+"""The ops by which a gradient reaches an optimizer inside `backward()`, and by which a graph steps an optimizer.
 
 Each names the optimizer by its handle, and declares that as written: this keeps the ops in order, and keeps each from
 being dropped as dead or merged with an equal one.
@@ -16,18 +16,27 @@ from torch import Tensor
 from ..launch import PendingGradient
 from ..meta import Batch
 from ..runtime import backward_queue
-from ..spec import Spec
+from ..spec import Spec, loads
+from . import held
 from .library import check_backward, define
+
+
+class TracedTable(NamedTuple):
+    number: int
+    rule: str  # its key
+    first_hyper: int
+    is_counted: bool = True  # whether its state starts with a count of steps, which the kernel advances
+    sweep: str | None = None  # the key of the rule for rows with no gradient, if they move
+    visits_all: bool = False
 
 
 class TracedStep(NamedTuple):
     """What is static about an optimizer's `step()`. `update` takes it as `text`."""
 
     in_backward: bool
-    on_host: bool  # the optimizer has kept gradients already, or has tables that only the host can reach
-    tables: Sequence[
-        tuple[int, str, int]
-    ]  # for each of `weights`: its number, its rule's key, its first hyperparameter
+    on_host: bool  # some tables are in host memory, or they are on several devices
+    tables: Sequence[TracedTable]  # one for each of `weights`
+    graded: Sequence[int]  # the number of the table of each of `grads`
 
     @property
     def text(self) -> str:
@@ -35,17 +44,18 @@ class TracedStep(NamedTuple):
 
     @staticmethod
     def parse(text: str) -> "TracedStep":
-        return TracedStep(*json.loads(text))
+        in_backward, on_host, tables, graded = loads(text)
+        return TracedStep(in_backward, on_host, list(map(TracedTable._make, tables)), graded)
 
 
 def describe(spec: Spec, batch_sizes: int | None, tables: Sequence[int | None]) -> str:
-    """One line of `submit`'s `calls`, for a lookup that has so many `batch_sizes`."""
+    """One item of `submit`'s `calls`, for a lookup that has so many `batch_sizes`."""
     return json.dumps([spec.text, batch_sizes, tables])
 
 
 @functools.lru_cache(maxsize=1024)
 def _parse(calls: str) -> list[tuple[Spec, int | None, tuple[int | None, ...]]]:
-    return [(Spec.parse(spec), count, tuple(tables)) for spec, count, tables in map(json.loads, calls.split("\n"))]
+    return [(Spec.parse(spec), count, tuple(tables)) for spec, count, tables in loads(calls)]
 
 
 def gradients_of(
@@ -88,16 +98,24 @@ def _submit(handle: Tensor, tables: Sequence[Tensor], *arguments: Any) -> None:
         backward_queue.submit(receiver, gradients)
 
 
-def _update(handle: Tensor, weights: list[Tensor], state: list[Tensor], _: object, hypers: Tensor, text: str) -> None:
+@torch.no_grad()
+def _update(
+    handle: Tensor,
+    weights: list[Tensor],
+    state: list[Tensor],
+    _: object,
+    grads: list[Tensor],
+    hypers: Tensor,
+    text: str,
+) -> None:
     receiver, step = backward_queue.named_by(handle), TracedStep.parse(text)
-    own_weights, own_state, _ = receiver.tensors([number for number, *_ in step.tables])
-    if step.in_backward:  # `submit` has changed the state itself, and the graph may be about to write a copy back
-        for given, own in zip(state, own_state, strict=True):
-            if given.data_ptr() != own.data_ptr():
-                given.copy_(own)
-    else:
+    own_weights, own_state, _ = receiver.tensors([table.number for table in step.tables])
+    for given, own in zip(state, own_state, strict=True) if step.in_backward else ():
+        if given.data_ptr() != own.data_ptr():  # `submit` has changed the state, and the graph will write a copy back
+            given.copy_(own)
+    if grads:
         with _standing_in([*weights, *state], [*own_weights, *own_state]):
-            receiver.apply_kept(hypers)
+            receiver.apply(step.graded, grads, hypers)
 
 
 @contextlib.contextmanager
@@ -130,17 +148,11 @@ submit = define(
     _fake_submit,
 )
 
-# `step()`. Each table has its step count and then its rule's tensors in `state`, and a seed if its rule needs one.
+# `step()`. `state` has each table's tensors in turn, and `seeds` one for each table whose rule needs it.
 update = define(
-    "update(Tensor(a!) handle, Tensor(b!)[] weights, Tensor(c!)[] state, Tensor[] seeds, Tensor hypers, "
-    "str text) -> ()",
-    torch.no_grad()(_update),
+    "update(Tensor(a!) handle, Tensor(b!)[] weights, Tensor(c!)[] state, Tensor[] seeds, Tensor[] grads, "
+    "Tensor hypers, str text) -> ()",
+    _update,
     lambda *_: None,
 )
-
-# `zero_grad()`.
-discard = define(
-    "discard(Tensor(a!) handle, bool on_host) -> ()",
-    lambda handle, _: backward_queue.named_by(handle).discard_kept(),
-    lambda *_: None,
-)
+held.HANDLERS[update] = _update

@@ -1,7 +1,6 @@
 """The optimizer's state dict: torch's, with a header that says what it belongs to."""
 
-import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -24,18 +23,6 @@ def header(optimizer: "FusedOptimizer") -> dict[str, Any]:
         "tables": [(binding.name, *binding.weight.shape) for binding in optimizer._tables.bindings],
         "seed": optimizer._tables.seed,
     }
-
-
-@contextlib.contextmanager
-def without_probe(optimizer: "FusedOptimizer") -> Iterator[None]:
-    accumulator = optimizer._accumulator
-    if accumulator:
-        accumulator.hide_probe()
-    try:
-        yield
-    finally:
-        if accumulator:
-            accumulator.show_probe(optimizer.param_groups[0])
 
 
 def by_number(optimizer: "FusedOptimizer", stored: Any) -> Any:

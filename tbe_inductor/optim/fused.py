@@ -1,6 +1,5 @@
 """The base class of every fused optimizer."""
 
-import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, ClassVar
@@ -8,14 +7,12 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from .. import _compat
 from .._compat import distributed, engine
 from ..errors import ArgumentTypeError, ConfigError, UsageError
 from ..rules import State
 from ..runtime import bounds
 from ..spec import check_choice
-from . import checkpoint, settings, traced
-from .accumulation import Accumulator
+from . import accumulation, checkpoint, settings, traced
 from .ownership import TableBinding, as_list, by_weight, find_tables
 from .replicas import refuse_fsdp, refuse_replicas
 from .tables import OptimizerTables
@@ -37,7 +34,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         max_gradient: Clamps each element of the output's gradient, before it is summed into rows.
         max_norm: Scales an updated row down to this L2 norm, if it is longer.
         stochastic_rounding: Whether float16 and bfloat16 rows are rounded without bias, or to nearest.
-        in_backward: Whether `backward()` updates, or keeps ids and gradients for `step()`.
+        in_backward: Whether `backward()` updates, or leaves held gradients in `.grad` for `step()`.
         exclude: Modules whose tables are left alone.
     """
 
@@ -49,6 +46,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     # `apply_optimizer_in_backward` constructs one for a bare Parameter. It trains nothing: a sharder takes its place.
     _awaits_sharder = False
     _opt_called = False
+    _norms: tuple[Tensor, ...] = ()  # that clipping has found since the last step
 
     def __init__(
         self,
@@ -82,7 +80,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._decays_itself = "weight_decay" in defaults
         self._options = tuple(options)
         self._excluded = find_tables(exclude)
-        self._accumulator = None if in_backward else Accumulator()
+        self._in_backward = in_backward
         self._tables = OptimizerTables(self)
         self._constructed = False
         if distributed.is_being_applied_in_backward(params):
@@ -131,25 +129,12 @@ class FusedOptimizer(torch.optim.Optimizer):
         if self._constructed:
             self._tables.take(bindings)
 
-    @staticmethod
-    def profile_hook_step(func: Any) -> Any:
-        """torch's wrapper around `step` costs more than a small update, so it is entered only when it has work."""
-        observed = torch.optim.Optimizer.profile_hook_step(func)
-
-        @functools.wraps(func)
-        @engine.only_inlined
-        def step(self: FusedOptimizer, *args: Any, **kwargs: Any) -> Any:
-            self._opt_called = True
-            return (observed if _compat.is_step_observed(self) else func)(self, *args, **kwargs)
-
-        # A scheduler would otherwise set that flag from a wrapper of its own, which Dynamo refuses to trace (2.14).
-        vars(step)["_wrapped_by_lr_sched"] = True
-        return step
+    profile_hook_step = staticmethod(traced.with_hooks)
 
     @engine.only_inlined
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """With `in_backward=False`, applies the gradients kept since the last step. Otherwise only checks the loop."""
-        if not traced.is_whole_step() or hasattr(self, "found_inf"):
+        """Applies the tables' `.grad`s, and drops them. With `in_backward=True` only a dense use leaves any."""
+        if not traced.is_whole_step() or not traced.can_trace(self):
             return self._step(closure)
         loss = None if closure is None else torch.enable_grad()(closure)()
         traced.step(self)
@@ -157,7 +142,6 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     @engine.only_inlined
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Drops the gradients kept by `in_backward=False`."""
         (traced.zero_grad if traced.is_whole_step() else FusedOptimizer._zero_grad)(self)
 
     @torch.compiler.disable
@@ -168,33 +152,50 @@ class FusedOptimizer(torch.optim.Optimizer):
         }
         loss = None if closure is None else torch.enable_grad()(closure)()
         self._check_step()
-        self._tables.refuse_dense_gradients(changed=self._accumulator is None)
-        if self._accumulator is not None:
-            self._tables.apply_kept(**scaler)
-        elif scaler:
+        if scaler and self._in_backward:
             raise UsageError(
                 "GradScaler needs an optimizer constructed with in_backward=False. With in_backward=True, "
                 "backward() has already changed the tables, using the scaled gradients."
             )
+        tables, (norms, self._norms) = self._tables, (self._norms, ())
+        if scaler and (scaler["found_inf"] or not all(norm.isfinite() for norm in norms)):
+            self._zero_grad()
+        elif due := tables.with_gradients():
+            with torch.no_grad():
+                for binding in due if scaler.get("grad_scale") is not None else ():
+                    binding.tables[0].weight.grad.div_(scaler["grad_scale"])  # type: ignore[union-attr]
+                tables.receive()()
+        if tables.updates > 1:
+            tables.warn_once(
+                "The tables were updated by several backward passes before one step(), and not by their sum."
+            )
+        tables.updates = 0
         vars(self).update(scaler)
         return loss
 
     @torch.compiler.disable
     def _zero_grad(self) -> None:
-        self._tables.discard_kept()
+        self._norms = ()
         for binding in self._tables.with_gradients():
             binding.tables[0].weight.grad = None
 
     @torch.compiler.disable
     @torch.no_grad()
     def clip_grad_norm_(self, max_norm: float, dense_parameters: Tensor | Iterable[Tensor] = ()) -> Tensor:
-        """Clips the kept gradients and those of `dense_parameters` by their joint L2 norm, and returns that norm."""
-        if self._accumulator is None:
+        """Clips the tables' gradients and those of `dense_parameters` by their joint L2 norm, and returns that norm.
+
+        Unlike torch's function, this takes the norm after `max_gradient`'s clamp.
+        """
+        if self._in_backward:
             raise UsageError("clip_grad_norm_ needs in_backward=False, as backward() has changed the tables by now.")
         if not max_norm >= 0:
             raise ConfigError(f"max_norm must be 0 or more, not {max_norm}.")
-        limits = {b.number: (b.weight, self.param_groups[b.group]["max_gradient"]) for b in self._tables.bindings}
-        return self._accumulator.clip(max_norm, as_list(dense_parameters), limits)
+        tables, due = self._tables, self._tables.with_gradients()
+        limits = {b.number: (b.tables[0].weight, self.param_groups[b.group]["max_gradient"]) for b in tables.bindings}
+        gradients = tables.pending([b.number for b in due], [b.tables[0].weight.grad for b in due])
+        norm = accumulation.clip(gradients, limits, max_norm, as_list(dense_parameters))
+        self._norms = (*self._norms, norm)
+        return norm
 
     def release(self) -> None:
         """Gives the tables back to autograd, so that they get gradients again. This optimizer is then of no use."""
@@ -203,40 +204,33 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         bounds.synchronise(self._tables.weights())
-        header = checkpoint.header(self)
-        with checkpoint.without_probe(self):
-            return {**header, **super().state_dict()}
+        return {**checkpoint.header(self), **super().state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies into the existing state, after checking all of it. torch's would cast state to the table's dtype."""
         state_dict = checkpoint.by_number(self, state_dict)
-        copies = checkpoint.check(self, state_dict)
-        state = self.state
-        with checkpoint.without_probe(self):
-            super().load_state_dict({"state": {}, "param_groups": state_dict["param_groups"]})
+        copies, state = self._check_state_dict(state_dict), self.state
+        super().load_state_dict({"state": {}, "param_groups": state_dict["param_groups"]})
         self.state, self._tables.seed = state, state_dict["seed"]
         with torch.no_grad():
             for own, stored in copies:
                 own.copy_(stored)
 
     def __getstate__(self) -> dict[str, Any]:
-        # `step` is a scheduler's wrapper around this instance. Rules and plans are good for one process only.
+        # `step` may be a wrapper around this instance. Rules and plans are good for one process only.
         own = {k: v for k, v in vars(self).items() if k not in ("step", "_tables") and not k.startswith("_optimizer_")}
-        return {
-            **own,
-            "_roster": (self._tables.bindings, self._tables.seed),
-            "param_groups": self._groups_without_probe(),
-        }
+        return {"_roster": (self._tables.bindings, self._tables.seed), **own}  # first, as it writes caches back
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        if "_accumulator" in state:  # the other form in which a pickle may have the option
+            self._in_backward = vars(self).pop("_accumulator") is None
         if "_roster" in state:  # load_state_dict comes here too
             self._tables = OptimizerTables(self, *vars(self).pop("_roster"))
             self._tables.take(self._tables.bindings)
 
-    def _groups_without_probe(self) -> list[dict[str, Any]]:
-        with checkpoint.without_probe(self):
-            return [{**group, "params": list(group["params"])} for group in self.param_groups]
+    def _check_state_dict(self, state_dict: dict[str, Any]) -> list[tuple[Tensor, Tensor]]:
+        return checkpoint.check(self, state_dict)
 
     def _check_step(self) -> None:
         if self._awaits_sharder:

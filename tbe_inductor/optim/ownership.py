@@ -11,6 +11,7 @@ from ..errors import ArgumentTypeError, ConfigError
 from ..memory import empty_table
 from ..modules import EmbeddingTable
 from ..modules.stock import Stock, StockTable, unsupported
+from ..spec import TableSpec
 
 if TYPE_CHECKING:
     from .fused import FusedOptimizer
@@ -25,6 +26,18 @@ class TableBinding:
         self.optimizer, self.group, self.tables = optimizer, group, tables
         self.name, self.weight = tables[0].name, tables[0].weight
         self.number = 0  # among the optimizer's bindings
+
+    @property
+    def spec(self) -> TableSpec:
+        placement = getattr(self.tables[0], "placement", "device").replace("cached", "host")
+        return TableSpec(self.name, self.weight.shape[0], self.weight.shape[1], "sum", None, placement=placement)
+
+    @property
+    def tables_of_optimizer(self) -> Any:
+        return self.optimizer._tables
+
+    def lose(self, table: AnyTable) -> None:
+        self.optimizer._tables.lost.append(table.name)
 
     def is_held(self) -> bool:
         return all(table.owner is self for table in self.tables)
@@ -105,5 +118,5 @@ def by_weight(tables: Iterable[AnyTable]) -> list[list[AnyTable]]:
 
 def dense_parameters(model: nn.Module) -> Iterator[nn.Parameter]:
     """The parameters of `model` that no `tbe.optim` optimizer owns. Call it after constructing those optimizers."""
-    owned = {id(table.weight) for table in find_tables(model) if table.owner is not None}
+    owned = {id(table.weight) for table in find_tables(model) if isinstance(table.owner, TableBinding)}
     return (parameter for parameter in model.parameters() if id(parameter) not in owned)

@@ -32,6 +32,8 @@ def refuse_replicas(bindings: Sequence[TableBinding]) -> None:
 
 
 def refuse_fsdp(tables: Sequence[AnyTable]) -> None:
+    if not distributed.is_running():
+        return
     modules = [table.module if isinstance(table, StockTable) else table for table in tables]
     _refuse([table for table, module in zip(tables, modules, strict=True) if distributed.is_under_fsdp(module)], "FSDP")
 

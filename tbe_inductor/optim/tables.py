@@ -3,25 +3,29 @@
 Work per table is slow in Python, so a step only checks, in C, that nothing has moved since the plans were made.
 """
 
+import functools
 import itertools
 import operator
-from collections.abc import Callable, Hashable, Iterable, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from .. import _compat
+from .._compat import engine
 from ..errors import ConfigError, ShapeError, UsageError
-from ..launch import PendingGradient, Target, connected
+from ..launch import PendingGradient, Target
 from ..memory import gather_pages
+from ..ops import held
 from ..ops.owners import Owner
 from ..rules import Rule
 from ..runtime import cache
 from ..runtime.backward_queue import new_handle
-from ..runtime.loader import backend_setting
-from ..runtime.update import CheckedUpdate
+from ..runtime.update import Updater
 from ..spec import dtype_name
+from ..templates import RowType, Sweep
 from . import settings
 from .ownership import AnyTable, TableBinding, by_weight
 from .replicas import refuse_replicas
@@ -29,8 +33,6 @@ from .tracing import trace_rule
 
 if TYPE_CHECKING:
     from .fused import FusedOptimizer
-
-_SPARE_PLANS = 64  # beyond one for each table, which a loop over stock modules needs
 
 
 class OptimizerTables:
@@ -42,12 +44,15 @@ class OptimizerTables:
         self.optimizer, self.bindings, self.seed = optimizer, list(bindings), seed
         self.handle = new_handle(self)
         self.lost: list[str] = []  # tables that a newer optimizer has taken
-        self.targets: dict[int, Target] = {}
+        self.updater = Updater()
+        self.updates = 0  # since the last step()
+        self.leader: Any = None  # the optimizer that `tbe.optimize` has put in charge of this one
+        self._rates: tuple[float, list[float]] = 1.0, []  # the leader's and each group's, at that time
+        self._warned: set[str] = set()
         self.seeds: dict[int, Tensor] = {}  # of the tables that are rounded stochastically
         self._rules: dict[tuple[settings.Shape, int, bool], Rule] = {}
         self._parameters: list[dict[str, Any]] = []
         self._tied: list[AnyTable] = []
-        self._plans: dict[Hashable, CheckedUpdate] = {}
         self._hypers: tuple[object, Tensor] = None, self.handle
         self._snapshot: object = None
         self._guard: Callable[..., bool] = bool
@@ -58,12 +63,13 @@ class OptimizerTables:
             self._rules[key] = trace_rule(self.optimizer, *key)
         return self._rules[key]
 
-    def current_rules(self) -> list[Rule]:
-        """A lookup names the rules of the last update, but a group's options or a table's dtype may have changed."""
-        groups = self._settings()
-        return [
-            self.rule(groups[b.group].shape, weight) for b, weight in zip(self.bindings, self.weights(), strict=True)
-        ]
+    def current_row_types(self) -> list[RowType]:
+        """For a review. A group's options or a table's dtype may have changed since the last update."""
+        groups, pairs = self._settings(), zip(self.bindings, self.weights(), strict=True)
+        return [RowType(w.shape[1], w.dtype, self.rule(groups[binding.group].shape, w)) for binding, w in pairs]
+
+    def current_sweeps(self, backend: str) -> list[Sweep]:
+        return []
 
     def take(self, bindings: Sequence[TableBinding]) -> None:
         """Allocates these bindings' state, and makes this optimizer the owner of their tables."""
@@ -77,9 +83,10 @@ class OptimizerTables:
         for binding in bindings:
             for table in binding.tables:
                 if table.owner is not None:
-                    table.owner.optimizer._tables.lost.append(table.name)
-                table.attach(binding, self.handle, self._describe(binding, shapes))
+                    table.owner.lose(table)
+                self._attach(table, binding, self._describe(binding, shapes))
             binding.weight.grad = None
+            held.slow_causes.pop(binding.spec[:3], None)
             gather_pages(binding.weight)
 
     def weights(self) -> list[Tensor]:
@@ -107,20 +114,36 @@ class OptimizerTables:
         grads = map(operator.attrgetter("grad"), self.weights())
         return list(itertools.compress(self.bindings, map(operator.is_not, grads, itertools.repeat(None))))
 
-    def refuse_dense_gradients(self, changed: bool, dense: Sequence[str] = ()) -> None:
-        if dense := dense or [binding.name for binding in self.with_gradients() if binding.is_held()]:
-            raise UsageError(
-                f"The tables {dense} got a gradient from outside their lookup, such as a tied layer or a penalty on "
-                "all parameters, which a fused optimizer cannot apply. Use weight_decay=, detach() them there, or "
-                "train them with torch.optim: release() this optimizer, and construct another with exclude=. To look "
-                "rows up, call the module, not F.embedding. "
-                + ("backward() may have changed tables without it." if changed else "No table was changed.")
-            )
+    def follow(self, leader: torch.optim.Optimizer) -> None:
+        """From now on the rates rise and fall with that of the leader's first group."""
+        first = leader.param_groups[0]
+        self.leader, rates = leader, [float(group["lr"]) for group in self.optimizer.param_groups]
+        self._rates = float(first.get("initial_lr", first["lr"])), rates
+
+    def rate(self, position: int) -> Any:
+        """Of a group. Dynamo traces this."""
+        if self.leader is None or not self._rates[0] or position >= len(self._rates[1]):
+            return self.optimizer.param_groups[position]["lr"]
+        return self.leader.param_groups[0]["lr"] * (self._rates[1][position] / self._rates[0])
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(f"{message} Construct the optimizer with in_backward=False.", stacklevel=2)
 
     def route(self, gradient: PendingGradient) -> Iterable[tuple["OptimizerTables", PendingGradient]]:
-        if not self.lost:
+        weights = self.weights()
+        if any(hooked := _compat.with_gradient_hooks(weights)):
+            names = [binding.name for binding in itertools.compress(self.bindings, hooked)]
+            self.warn_once(f"The tables {names} are updated inside backward(), so their hooks get no gradient.")
+        if (listed := engine.listed(weights)) is not None:
+            gradient = gradient._replace(
+                tables=tuple(n if n is not None and listed[n] else None for n in gradient.tables)
+            )
+        elif not self.lost:
             return [(self, gradient)]
         owners = [None if n is None else self.bindings[n].tables[0].owner for n in gradient.tables]
+        owners = [owner if isinstance(owner, TableBinding) else None for owner in owners]
         return [
             (
                 heir._tables,
@@ -129,23 +152,39 @@ class OptimizerTables:
             for heir in dict.fromkeys(owner.optimizer for owner in owners if owner)
         ]
 
-    def receive(self, gradients: Sequence[PendingGradient]) -> Callable[[], None]:
+    def receive(self, gradients: Sequence[PendingGradient] = ()) -> Callable[[], None]:
+        """Prepares one update, from `gradients` and from the tables' `.grad`s, which it then drops."""
         refuse_replicas(self.bindings)
-        self.refuse_dense_gradients(changed=False)
-        if self.optimizer._accumulator is None:
-            return self.prepare(gradients)
-        return self.optimizer._accumulator.prepare_keep(gradients, self.optimizer.param_groups[0])
+        due = [binding for binding in self.with_gradients() if binding.is_held()]
+        kept = self.pending([b.number for b in due], [b.tables[0].weight.grad for b in due]) if due else ()
+        launch = self.prepare([*gradients, *kept]) if gradients or kept else None
 
-    @torch.no_grad()
-    def apply_kept(self, hypers: Tensor | None = None, **scaler: Tensor) -> None:
-        if (accumulator := self.optimizer._accumulator) is not None:
-            if kept := accumulator.ready(**scaler):
-                self.prepare(kept, hypers)()
-            accumulator.clear()
+        def commit() -> None:
+            if launch:
+                launch()
+                self.updates += 1
+            for binding in due:
+                binding.tables[0].weight.grad = None
 
-    def discard_kept(self) -> None:
-        if self.optimizer._accumulator is not None:
-            self.optimizer._accumulator.clear()
+        return commit
+
+    def pending(self, numbers: Sequence[int], grads: Sequence[Any]) -> list[PendingGradient]:
+        found = []
+        for number, grad in zip(numbers, grads, strict=True):
+            binding, table = self.bindings[number], self.bindings[number].tables[0]
+            if getattr(table, "placement", "") == "cached" and not isinstance(grad, held.HeldGradient):
+                raise UsageError(
+                    f"Table {binding.name!r} got a gradient from outside its lookup, where its cached rows are not "
+                    'seen. Use placement="host" or "device" for a table that is also used densely.'
+                )
+            held.warn_if_dense(binding.spec, grad)
+            found.append((number, binding.spec, getattr(table, "device", table.weight.device), grad))
+        return held.gradients_of(found)
+
+    def apply(self, numbers: Sequence[int], grads: Sequence[Tensor], hypers: Tensor) -> None:
+        """The host's part of a traced step."""
+        self.refresh()
+        self.updater.prepare(self.pending(numbers, grads), hypers.to)()
 
     def tensors(self, numbers: Sequence[int]) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
         """These tables' weights, state and seeds, as the op `update` takes them. Dynamo traces this."""
@@ -158,25 +197,19 @@ class OptimizerTables:
         """Brings the targets up to date, and returns the hyperparameters of all groups."""
         if self.seed is None:
             self.seed = torch.initial_seed()  # drawing one would shift the random numbers that the model gets
+        for position, group in enumerate(self.optimizer.param_groups if self.leader else ()):
+            group["lr"] = self.rate(position)
         shapes, values = zip(*self._settings(), strict=True)
         weights = self.weights()
         if self._snapshot != self._take_snapshot(shapes, weights) or not self._guard(*weights):
             self._rebuild(shapes, self.seed)
         return sum(values, ())
 
-    def prepare(self, gradients: Sequence[PendingGradient], hypers: Tensor | None = None) -> Callable[[], None]:
-        """Does all that can fail, and returns the launches: one for each set of lookups that share tables."""
-        values, launches = self.refresh(), []
-        for group in connected(gradients):
-            device = group[0].grad.device
-            on_device = self._uploaded(values, device) if hypers is None else hypers.to(device)
-            launches.append(self._plan(group).prepare(group, on_device))
+    def prepare(self, gradients: Sequence[PendingGradient]) -> Callable[[], None]:
+        return self.updater.prepare(gradients, functools.partial(self._uploaded, self.refresh()))
 
-        def launch_all() -> None:
-            for launch in launches:
-                launch()
-
-        return launch_all
+    def _attach(self, table: AnyTable, binding: TableBinding, text: str) -> None:
+        table.attach(binding, self.handle if self.optimizer._in_backward else None, text)
 
     def _uploaded(self, values: tuple[float, ...], device: torch.device) -> Tensor:
         key = values, torch.cuda.current_stream(device) if device.type == "cuda" else None
@@ -186,7 +219,7 @@ class OptimizerTables:
 
     def _describe(self, binding: TableBinding, shapes: Sequence[settings.Shape]) -> str:
         rule = self.rule(shapes[binding.group], binding.weight)
-        return Owner.describe(binding.number, self.optimizer._accumulator is None, rule.key)
+        return Owner.describe(binding.number, self.optimizer._in_backward, rule.key)
 
     def _settings(self) -> list[settings.Settings]:
         return [settings.read(group, self.optimizer._options) for group in self.optimizer.param_groups]
@@ -204,7 +237,6 @@ class OptimizerTables:
 
     def _rebuild(self, shapes: Sequence[settings.Shape], seed: int) -> None:
         self._snapshot = None
-        self._plans.clear()
         tables = [table for binding in self.bindings for table in binding.tables]
         if by_weight(tables) != [binding.tables for binding in self.bindings]:
             raise UsageError("Tables were tied or untied after their optimizer was constructed. Construct a new one.")
@@ -215,23 +247,16 @@ class OptimizerTables:
             _check_state(binding.name, weight, state, rule)
             for table in binding.tables:
                 if table.owner is binding and table.owner_text != text:  # the group or the dtype has changed
-                    table.attach(binding, self.handle, text)
+                    self._attach(table, binding, text)
             self.seeds.pop(number, None)
             if rule.stochastic_rounding:
                 salted = (seed * 0x2545F4914F6CDD1D + number * 0x9FB21C651E98DF25) % 2**63
                 self.seeds[number] = torch.tensor(salted, device=weight.device)
             tensors, first_hyper = [state[name] for name, _ in rule.state], first_hypers[binding.group]
-            self.targets[number] = Target(weight, rule, state["step"], tensors, self.seeds.get(number), first_hyper)
+            target = Target(weight, rule, state["step"], tensors, self.seeds.get(number), first_hyper)
+            self.updater.retarget({number: target})
         weights = self.weights()
         self._snapshot, self._guard = self._take_snapshot(shapes, weights), _compat.tensor_guard(weights)
-
-    def _plan(self, gradients: Sequence[PendingGradient]) -> CheckedUpdate:
-        key = backend_setting(), *((spec, grad.device, tables) for spec, _, grad, tables in gradients)
-        if key not in self._plans:
-            if len(self._plans) >= len(self.bindings) + _SPARE_PLANS:
-                self._plans.clear()
-            self._plans[key] = CheckedUpdate(gradients, self.targets)
-        return self._plans[key]
 
 
 def _check_state(name: str, weight: Tensor, state: dict[str, Tensor], rule: Rule) -> None:

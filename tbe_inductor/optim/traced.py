@@ -4,13 +4,17 @@ What is checked or made once runs as plain Python while the graph is traced. The
 depends on, so that Dynamo guards on it.
 """
 
+import functools
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from .. import _compat
 from .._compat import engine
-from ..ops.training import TracedStep
+from ..ops.held import HeldGradient
+from ..ops.training import TracedStep, TracedTable
 from ..runtime.backward_queue import named_by
 from . import settings
 
@@ -22,70 +26,88 @@ def is_whole_step() -> bool:
     return torch.compiler.is_dynamo_compiling() and engine.traces_backward()
 
 
+def with_hooks(function: Any) -> Any:
+    """Torch's wrapper around `step` costs more than a small update, so it is entered only when it has work."""
+    observed = torch.optim.Optimizer.profile_hook_step(function)
+
+    @functools.wraps(function)
+    @engine.only_inlined
+    def step(self: Any, *args: Any, **kwargs: Any) -> Any:
+        self._opt_called = True
+        return (observed if _compat.is_step_observed(self) else function)(self, *args, **kwargs)
+
+    # A scheduler would otherwise set that flag from a wrapper of its own, which Dynamo refuses to trace (2.14).
+    vars(step).update(hooked=True, _wrapped_by_lr_sched=True)
+    return step
+
+
+def can_trace(optimizer: "FusedOptimizer") -> bool:
+    """Not if a gradient has come from outside the graph, held."""
+    grads = [binding.tables[0].weight.grad for binding in optimizer._tables.bindings]
+    return not hasattr(optimizer, "found_inf") and not any(isinstance(grad, HeldGradient) for grad in grads)
+
+
 def step(optimizer: "FusedOptimizer") -> None:
     tables = optimizer._tables
-    text, numbers = _prepare(tables.handle, len(tables.lost), len(tables.bindings), _has_kept(optimizer))
+    due = [binding.tables[0].weight for binding in tables.bindings]
+    graded = tuple(number for number, weight in enumerate(due) if weight.grad is not None)
+    text, numbers = _prepare(tables.handle, len(tables.lost), len(tables.bindings), graded)
+    guard(tuple(binding.tables[0].owner_text for binding in tables.bindings))  # they name the rules
     weights, state, seeds = tables.tensors(numbers)
-    for binding in tables.bindings:
-        # An equal optimizer may have another rule.
-        if binding.tables[0].owner_text and binding.tables[0].weight.grad is not None:
-            _refuse_dense_gradient(tables.handle, binding.number)
-    like = weights[0] if weights else tables.handle
-    one = like.new_ones((), dtype=torch.float64)
-    values = [value for group in optimizer.param_groups for value in _numbers(group, optimizer._options)]
-    hypers = torch.stack([value.to(one).reshape(()) if isinstance(value, Tensor) else one * value for value in values])
+    values = [
+        value
+        for position, group in enumerate(optimizer.param_groups)
+        for value in _numbers({**group, "lr": tables.rate(position)}, optimizer._options)
+    ]
+    hypers = torch.stack(as_tensors(values, weights[0].device if weights else torch.device("cpu")))
+    grads = [due[number].grad for number in graded]
     with torch.no_grad():
-        torch.ops.tbe_inductor.update.default(tables.handle, weights, state, seeds, hypers, text)
+        torch.ops.tbe_inductor.update.default(tables.handle, weights, state, seeds, grads, hypers, text)
+    zero_grad(optimizer)
 
 
 def zero_grad(optimizer: "FusedOptimizer") -> None:
-    if optimizer._accumulator is not None:
-        torch.ops.tbe_inductor.discard.default(optimizer._tables.handle, _has_kept(optimizer))
     for binding in optimizer._tables.bindings:
         if (weight := binding.tables[0].weight).grad is not None:
             weight.grad = None
 
 
-def _has_kept(optimizer: "FusedOptimizer") -> bool:
-    return optimizer._accumulator is not None and optimizer._accumulator.probe is not None
+def as_tensors(values: Sequence[Any], device: torch.device) -> list[Tensor]:
+    """In float64. A float stays an input of the graph as long as it only multiplies a tensor."""
+    one = torch.ones((), dtype=torch.float64, device=device)
+    return [value.to(one).reshape(()) if isinstance(value, Tensor) else one * value for value in values]
+
+
+@torch.compiler.assume_constant_result
+def guard(_: object) -> None:
+    """Makes Dynamo specialise on a value."""
 
 
 def _numbers(group: dict[str, Any], options: tuple[str, ...]) -> list[Any]:
-    """`settings.read(group).values`, of numbers that may be symbolic. Looking at each option guards on it."""
+    """`settings.read(group).values`, of numbers that may be symbolic."""
     numbers = []
     for option in options:
         value = group[option]
         for item in value if isinstance(value, tuple | list) else [value]:
             if item is None or isinstance(item, bool | str):
-                _guard(item)
+                guard(item)
             elif isinstance(item, Tensor) or settings.is_valid(option, item):
                 numbers.append(item)
     return numbers
 
 
 @torch.compiler.assume_constant_result
-def _guard(_: object) -> None:
-    pass
-
-
-@torch.compiler.assume_constant_result
-def _prepare(handle: Tensor, lost: int, count: int, has_kept: bool) -> tuple[str, tuple[int, ...]]:
+def _prepare(handle: Tensor, lost: int, count: int, graded: tuple[int, ...]) -> tuple[str, tuple[int, ...]]:
     """The text of the step, and the numbers of the tables that the graph is to write."""
     tables = named_by(handle)
     tables.optimizer._check_step()
     tables.refresh()
     bindings = [b for b in tables.bindings if all(getattr(t, "placement", "device") == "device" for t in b.tables)]
-    targets = {binding.number: tables.targets[binding.number] for binding in bindings}
+    targets = {binding.number: tables.updater.targets[binding.number] for binding in bindings}
     for target in targets.values():
         for tensor in (target.step, target.seed, *target.state):
             if tensor is not None:
                 engine.mark_static(tensor)
-    on_host = has_kept or len(targets) < count or len({target.weight.device for target in targets.values()}) > 1
-    described = [(number, target.rule.key, target.first_hyper) for number, target in targets.items()]
-    return TracedStep(tables.optimizer._accumulator is None, on_host, described).text, tuple(targets)
-
-
-@torch.compiler.assume_constant_result
-def _refuse_dense_gradient(handle: Tensor, number: int) -> None:
-    tables = named_by(handle)
-    tables.refuse_dense_gradients(changed=False, dense=[tables.bindings[number].name])
+    on_host = len(targets) < count or len({target.weight.device for target in targets.values()}) > 1
+    described = [TracedTable(number, target.rule.key, target.first_hyper) for number, target in targets.items()]
+    return TracedStep(tables.optimizer._in_backward, on_host, described, graded).text, tuple(targets)

@@ -11,6 +11,7 @@ from ..spec import FLOAT_DTYPES, INDEX_DTYPES, MAX_DIM, MAX_ROWS, Spec, TableSpe
 from . import nodes
 
 UNUSED = "its result is not used"
+FUSED = "tbe_fused"  # in an input's meta: the text of its owner and its name, if an optimizer of ours has it
 
 
 class Table(NamedTuple):
@@ -132,7 +133,8 @@ def recognise(node: fx.Node, name_of: Callable[[fx.Node], str]) -> Feature | Ski
     rows, dim = map(int, nodes.example(call.weight).shape)
     padding_idx = None if call.padding_idx is None else call.padding_idx % rows
     spec = TableSpec(name_of(call.weight), rows, dim, call.mode or "sum", padding_idx)
-    return _feature(Table(call.weight, spec, bool(call.sparse)), call, chain)
+    owner, name = call.weight.meta.get(FUSED, ("", spec.name))
+    return _feature(Table(call.weight, spec._replace(name=name), bool(call.sparse), None, owner), call, chain)
 
 
 def _ours(node: fx.Node, ids: Any, offsets: Any, scales: Any, last: bool, text: str, *table: Any) -> Feature | Skipped:
@@ -141,7 +143,7 @@ def _ours(node: fx.Node, ids: Any, offsets: Any, scales: Any, last: bool, text: 
     call = _Call(ids, weight, offsets, mode=mode, per_sample_weights=scales, include_last_offset=last)
     if reason := _unsupported_arguments(call, [node]):
         return Skipped(weight, reason)
-    return _feature(Table(weight, spec.tables[0], False, *table[1:]), call, [node])
+    return _feature(Table(weight, spec.tables[0], spec.sparse, *table[1:]), call, [node])
 
 
 def _feature(table: Table, call: _Call, chain: list[fx.Node]) -> Feature:

@@ -58,7 +58,7 @@ def lookups(batch: list[Feature], effects: Effects, has_size: Callable[[Any], bo
 
 
 def gets_ordinary_gradient(feature: Feature) -> bool:
-    return feature.trains and not feature.table.owner and nodes.example(feature.table.weight).requires_grad
+    return feature.trains and feature.table.handle is None and nodes.example(feature.table.weight).requires_grad
 
 
 def _arrange(features: list[Feature], runs: list[Run]) -> list[Lookup]:

@@ -5,10 +5,14 @@ import dataclasses
 
 @dataclasses.dataclass(repr=False)
 class Report:
-    """`fused` lists the tables of each batched lookup. `skipped` says why a table's lookup was left to Inductor."""
+    """`fused` lists the tables of each batched lookup. `skipped` says why a table's lookup was left to Inductor.
+
+    `updates` says how each table is trained.
+    """
 
     fused: list[list[str]] = dataclasses.field(default_factory=list)
     skipped: dict[str, str] = dataclasses.field(default_factory=dict)
+    updates: dict[str, str] = dataclasses.field(default_factory=dict)
     _lines: list[list[str]] = dataclasses.field(default_factory=list)
 
     def add(self, features: list[tuple[str, str]]) -> None:
@@ -24,4 +28,6 @@ class Report:
         for number, (tables, features) in enumerate(zip(self.fused, self._lines, strict=True), 1):
             lines += [f"Lookup {number}, of {len(tables)} table{'s' * (len(tables) > 1)}:", *features]
         lines += ["Not batched:"] * bool(self.skipped)
-        return "\n".join([*lines, *(f"  {name}: {reason}" for name, reason in self.skipped.items())])
+        lines += [f"  {name}: {reason}" for name, reason in self.skipped.items()]
+        lines += ["Updated:"] * bool(self.updates)
+        return "\n".join([*lines, *(f"  {name}: {how}" for name, how in self.updates.items())])

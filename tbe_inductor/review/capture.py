@@ -11,7 +11,8 @@ from torch import Tensor, fx, nn
 
 from .._compat import dry_run, graphs, pytree
 from ..errors import ArgumentTypeError
-from ..patterns import batch_lookups
+from ..optim.ownership import find_tables
+from ..patterns import batch_lookups, find_fused
 from ..spec import check_choice
 from .fused import lookup_texts
 from .launches import Launches
@@ -31,7 +32,8 @@ def kernels(model: nn.Module, *args: Any, target: str = "cuda", **kwargs: Any) -
         target: "cuda" for the Triton kernels or "cpu" for the C++ ones, wherever the model is. Nothing is compiled.
 
     Returns:
-        The texts by op: "lookup", "prefetch", "weight_grad", "table_grads" and "update". A second is "lookup_2".
+        The texts by op: "lookup", "prefetch", "weight_grad", "table_grads", "update" and "sweep".
+        A second is "lookup_2".
     """
     check_choice("target", target, _BACKENDS)
     if not isinstance(model, nn.Module):
@@ -39,7 +41,8 @@ def kernels(model: nn.Module, *args: Any, target: str = "cuda", **kwargs: Any) -
     model = graphs.uncompiled(model)
     # Detached, so that the backward stays out of any graph that made the arguments.
     args, kwargs = pytree.tree_map_only(Tensor, lambda t: t.detach().requires_grad_(t.requires_grad), (args, kwargs))
-    inputs, launches = _tensors((args, kwargs)), Launches(_BACKENDS[target])
+    owners = {id(table.weight): table.owner for table in find_tables(model) if table.owner is not None}
+    inputs, launches = _tensors((args, kwargs)), Launches(_BACKENDS[target], owners)
     backend = functools.partial(_batched, launches)
     with Undo(model, inputs) as undo, dry_run.traced(model, backend) as traced, _DryRun(launches, undo):
         outputs = [output for output in _tensors(traced(*args, **kwargs)) if output.requires_grad]
@@ -78,6 +81,7 @@ class _DryRun(dry_run.Interceptor):
 
 
 def _batched(launches: Launches, graph: fx.GraphModule, inputs: list[Tensor]) -> Callable[..., Any]:
+    find_fused(graph, inputs)
     batch_lookups(graph)
     texts = lookup_texts(graph, inputs, launches.backend)
 

@@ -1,6 +1,6 @@
 """Which kernels the ops of one step launch."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ..launch import PendingGradient, connected, reading_variant
 from ..meta import Batch
-from ..ops import library, stock, training
+from ..ops import held, library, stock, training
+from ..ops.owners import decode_dtypes
 from ..rules import GRADIENT
 from ..runtime.backward_queue import named_by
 from ..spec import Spec
@@ -18,8 +19,10 @@ from ..templates import Inputs, RowType, Variant, render
 class Launches:
     """Stands in for the ops that launch a kernel on tables."""
 
-    def __init__(self, backend: str) -> None:
-        self.backend = backend
+    def __init__(self, backend: str, owners: Mapping[int, Any]) -> None:
+        self.backend, self.owners = backend, owners  # of the tables, by the ids of their weights
+        self._weights: dict[Spec, Sequence[Tensor]] = {}
+        self._held: list[tuple[PendingGradient, list[Any]]] = []
         self.fused: dict[Spec, Iterator[str | None]] = {}  # the texts of the running graph's lookups
         self._immediate: list[tuple[str, str]] = []
         self._submitted: dict[Any, list[PendingGradient]] = {}
@@ -31,16 +34,22 @@ class Launches:
     def texts(self) -> Iterator[tuple[str, str]]:
         """Updates come last: each optimizer launches one for each set of lookups that share tables."""
         yield from self._immediate
-        for tables, submitted in self._submitted.items():
-            rules, weights = tables.current_rules(), tables.weights()
+        by_optimizer = dict(self._submitted)
+        for gradient, owners in self._held:
+            for tables in dict.fromkeys(owner.tables_of_optimizer for owner in owners if owner):
+                numbers = tuple(o.number if o and o.tables_of_optimizer is tables else None for o in owners)
+                by_optimizer[tables] = [*by_optimizer.get(tables, ()), gradient._replace(tables=numbers)]
+        for tables, submitted in by_optimizer.items():
+            row_types = tables.current_row_types()
             for gradients in connected(submitted):
-                numbers = {number for gradient in gradients for number in gradient.tables if number is not None}
-                row_types = [RowType(weights[n].shape[1], weights[n].dtype, rules[n]) for n in numbers]
-                yield "update", self._updating(gradients, row_types, is_kept=tables.optimizer._accumulator is not None)
+                due = {number for gradient in gradients for number in gradient.tables if number is not None}
+                yield "update", self._updating(gradients, [row_types[number] for number in due])
+            yield from (("sweep", render(sweep)) for sweep in tables.current_sweeps(self.backend))
 
     def _lookup(self, spec: Spec, batch: Batch, weights: Sequence[Tensor], *options: Any) -> Tensor:
         output = library.fake_lookup(spec, batch, weights, *options)
         self._note_reading("lookup", spec, batch, weights)
+        self._weights[spec] = weights
         # Not zeros, which a model that normalises would turn into NaNs that its loss refuses.
         return output.float().uniform_(0.01, 0.1).to(spec.output_dtype)
 
@@ -57,6 +66,16 @@ class Launches:
         self._immediate.append(("table_grads", self._updating([PendingGradient(spec, batch, grad, ())], row_types)))
         return [grad.new_zeros((), dtype=dtype).expand(table.rows, table.dim) for table, dtype in tables]
 
+    def _held_table_grads(self, spec: Spec, batch: Batch, grad: Tensor, dtypes: str) -> list[Tensor]:
+        owners = [self.owners.get(id(weight)) for weight in self._weights[spec]]
+        pairs = zip(owners, decode_dtypes(dtypes), strict=True)
+        self._held.append(
+            (PendingGradient(spec, batch, grad, ()), [owner if dtype else None for owner, dtype in pairs])
+        )
+        return [
+            grad.new_zeros((), dtype=dtype).expand(t.rows, t.dim) for t, dtype in library.trained_tables(spec, dtypes)
+        ]
+
     def _submit(self, handle: Tensor, _: object, *arguments: Any) -> None:
         for gradient in training.gradients_of(*arguments):
             self._submitted.setdefault(named_by(handle), []).append(gradient)
@@ -69,6 +88,7 @@ class Launches:
         library.prefetch: _prefetch,
         library.weight_grad: _weight_grad,
         library.table_grads: _table_grads,
+        held.table_grads: _held_table_grads,
         training.submit: _submit,
         stock.pack: _pack,
     }
@@ -78,14 +98,10 @@ class Launches:
         fused = next(self.fused.get(spec, iter(())), None) if op == "lookup" else None
         self._immediate.append((op, fused or render(reading_variant(op, spec, [w.dtype for w in weights], inputs))))
 
-    def _updating(
-        self, gradients: Sequence[PendingGradient], row_types: Sequence[RowType], is_kept: bool = False
-    ) -> str:
+    def _updating(self, gradients: Sequence[PendingGradient], row_types: Sequence[RowType]) -> str:
         dtypes, batches = {gradient.grad.dtype for gradient in gradients}, [gradient.batch for gradient in gradients]
-        # Gradients that are kept for step(), or concatenated with those of another dtype, become float32.
-        inputs = Inputs.of(
-            self.backend, batches[0], dtypes.pop() if len(dtypes) == 1 and not is_kept else torch.float32
-        )
+        # Gradients that are concatenated with those of another dtype, become float32.
+        inputs = Inputs.of(self.backend, batches[0], dtypes.pop() if len(dtypes) == 1 else torch.float32)
         if batches[1:]:
             inputs = inputs._replace(
                 index_dtype=max((batch.indices.dtype for batch in batches), key=lambda dtype: dtype.itemsize),

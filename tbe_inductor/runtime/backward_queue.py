@@ -108,6 +108,9 @@ def _current_pass() -> _Pass | None:
 
 
 def submit(receiver: Receiver, gradients: Sequence[PendingGradient]) -> None:
+    """With no `gradients`, it only has the receiver look at its tables' `.grad`s."""
+    if not gradients:
+        defer(_finish, [receiver])
     routed = [part for gradient in gradients for part in receiver.route(gradient)]
     defer(_finish, [_noted(*part) for part in routed])
 
@@ -121,8 +124,9 @@ def _tensors(gradient: PendingGradient) -> tuple[Tensor, ...]:
     return gradient.grad, *vectors_of(gradient.batch)
 
 
-def _finish(items: list[_Submitted]) -> None:
-    by_receiver: dict[Receiver, list[PendingGradient]] = {}
+def _finish(given: list[Any]) -> None:
+    items = [item for item in given if isinstance(item, _Submitted)]
+    by_receiver: dict[Receiver, list[PendingGradient]] = {r: [] for r in given if not isinstance(r, _Submitted)}
     for receiver, gradient, noted, stream in items:
         if stream is not None and stream != (current := torch.cuda.current_stream(stream.device)):
             current.wait_stream(stream)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..errors import ShapeError
 from ..launch import Address, Launcher, Length
-from ..templates import BoundsErrors, Helper, Variant, triton_parameters
+from ..templates import BoundsErrors, Source, Variant, triton_parameters
 from . import bounds, loader
 
 # Given no limit, ptxas spills a few registers to fit one more warp.
@@ -53,7 +53,7 @@ class EagerLauncher(Launcher):
 
     def run(
         self,
-        source: Variant | Helper,
+        source: Source,
         arguments: Mapping[str, Any],
         written: Sequence[Tensor],
         *,

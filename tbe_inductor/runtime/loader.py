@@ -15,7 +15,7 @@ import torch
 
 from .. import _compat
 from ..errors import SetupError
-from ..templates import Helper, Variant, cpp_types, render
+from ..templates import Source, cpp_types, render
 
 _CPU = torch.device("cpu")
 backend_setting = _compat.environment_reader("TBE_BACKEND")
@@ -61,7 +61,7 @@ def cpu_stamp() -> str:
 
 
 @functools.cache
-def load(source: Variant | Helper) -> Any:
+def load(source: Source) -> Any:
     """The C++ function, or the module of Triton kernels."""
     if source.backend == "triton":
         return _compat.load_python(render(source))

@@ -1,19 +1,22 @@
 """Eager launches of the update."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from .. import _compat
 from ..errors import ShapeError
-from ..launch import PendingGradient, Target, UpdatePlan
+from ..launch import PendingGradient, Target, UpdatePlan, connected
 from ..memory import pin
 from ..meta import check_table
 from ..spec import MAX_IDS
 from . import bounds, cache
 from .launcher import launcher_for
+from .loader import backend_setting
+
+_SPARE_PLANS = 64  # beyond one for each table, which a loop over stock modules needs
 
 
 class CheckedUpdate(UpdatePlan):
@@ -54,6 +57,38 @@ class CheckedUpdate(UpdatePlan):
                 own.version = _compat.version(weight)
 
         return functools.partial(cache.in_turn, self._cached, update)
+
+
+class Updater:
+    """An optimizer's targets by their numbers, and the plans that update them."""
+
+    def __init__(self) -> None:
+        self.targets: dict[int, Target] = {}
+        self._plans: dict[Hashable, CheckedUpdate] = {}
+
+    def retarget(self, targets: Mapping[int, Target]) -> None:
+        self._plans.clear()
+        self.targets.update(targets)
+
+    def prepare(
+        self, gradients: Sequence[PendingGradient], hypers_on: Callable[[torch.device], Tensor]
+    ) -> Callable[[], None]:
+        """Does all that can fail, and returns the launches: one for each set of lookups that share tables."""
+        launches = [self._plan(group).prepare(group, hypers_on(group[0].grad.device)) for group in connected(gradients)]
+
+        def launch_all() -> None:
+            for launch in launches:
+                launch()
+
+        return launch_all
+
+    def _plan(self, gradients: Sequence[PendingGradient]) -> CheckedUpdate:
+        key = backend_setting(), *((spec, grad.device, tables) for spec, _, grad, tables in gradients)
+        if key not in self._plans:
+            if len(self._plans) >= len(self.targets) + _SPARE_PLANS:
+                self._plans.clear()
+            self._plans[key] = CheckedUpdate(gradients, self.targets)
+        return self._plans[key]
 
 
 def raise_errors(plan: UpdatePlan, errors: Tensor) -> None:

@@ -1,8 +1,31 @@
 """Kernel text, and its rendering for a variant. Knows nothing of Inductor."""
 
-from .records import WAYS, BlockRecord, BoundsErrors, CacheRecord, FeatureRecord, LogHeader, PieceRecord, TableRecord
+from .records import (
+    WAYS,
+    BlockRecord,
+    BoundsErrors,
+    CacheRecord,
+    FeatureRecord,
+    LogHeader,
+    PieceRecord,
+    SweepRecord,
+    TableRecord,
+)
 from .render import CPP_TYPES, Entry, cpp_types, digest, render, render_host, render_with, triton_parameters
-from .variant import ARGUMENTS, CHUNK, SCAN, Epilogue, Helper, Inputs, Operand, RowType, Variant, sort_row_types
+from .variant import (
+    ARGUMENTS,
+    CHUNK,
+    SCAN,
+    Epilogue,
+    Helper,
+    Inputs,
+    Operand,
+    RowType,
+    Source,
+    Sweep,
+    Variant,
+    sort_row_types,
+)
 
 __all__ = [
     "ARGUMENTS",
@@ -22,6 +45,9 @@ __all__ = [
     "Operand",
     "PieceRecord",
     "RowType",
+    "Source",
+    "Sweep",
+    "SweepRecord",
     "TableRecord",
     "Variant",
     "cpp_types",

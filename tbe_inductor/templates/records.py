@@ -46,10 +46,19 @@ class CacheRecord(NamedTuple):
 class TableRecord(NamedTuple):
     """What an update needs beyond the features. The addresses of the optimizer's state tensors follow it."""
 
-    step: int  # the address of the table's update count
+    step: int  # the address of the table's update count, or 0 if the kernel keeps none
     seed: int  # the address of its seed, if it is rounded stochastically
     first_hyper: int  # where its hyperparameters start, among those of the launch
     first_row: int  # numbers the rows of all tables in one sequence, type by type
+
+
+class SweepRecord(NamedTuple):
+    """A table of a sweep. The addresses of its state follow, and the last is that of its rows' stamps."""
+
+    weights: int
+    rows: int
+    first_hyper: int
+    first_block: int  # numbers the blocks of rows of all tables in one sequence
 
 
 class BlockRecord(NamedTuple):

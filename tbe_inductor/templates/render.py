@@ -13,7 +13,7 @@ import torch
 from ..rules.printers import CppPrinter, TritonPrinter
 from ..spec import MAX_IDS, dtype_name
 from . import records
-from .variant import CHUNK, IN_FLIGHT, SCAN, Helper, Variant
+from .variant import CHUNK, IN_FLIGHT, SCAN, Source, Sweep, Variant
 
 CPP_TYPES = {
     torch.bool: "bool",
@@ -50,15 +50,19 @@ class Entry(NamedTuple):
 
 
 @functools.cache
-def render(source: Variant | Helper) -> str:
+def render(source: Source) -> str:
     """C++ that defines the function `kernel`, or a Python module of Triton kernels that are called `<name>_kernel`."""
     return render_with(source, None)
 
 
-def render_with(source: Variant | Helper, entry: Entry | None) -> str:
+def render_with(source: Source, entry: Entry | None) -> str:
     cpp, op, context = source.backend == "cpp", source.op, {}
     if isinstance(source, Variant):
         op, context = "gather" if op == "lookup" and not source.pooled else op, _context(source)
+    elif isinstance(source, Sweep):
+        rule: Any = source.row_type.rule
+        printers, context = [(CppPrinter if cpp else TritonPrinter)(rule)], {"source": source, "stochastic": False}
+        context.update(rule=rule, row_type=source.row_type, printers=printers, variant={"rules": [rule]})
     signature = [f"{ctype} {name}" for ctype, name in zip(cpp_types(source), source.parameters, strict=True)]
     op = "base" if op == "prefetch" and not cpp else op  # Triton admits rows by kernels that the lookup has too
     template = _environment.get_template(f"cpp/{op}.cpp.jinja" if cpp else f"triton/{op}.py.jinja")
@@ -66,7 +70,7 @@ def render_with(source: Variant | Helper, entry: Entry | None) -> str:
 
 
 @functools.cache
-def triton_parameters(source: Variant | Helper, kernel: str) -> list[str]:
+def triton_parameters(source: Source, kernel: str) -> list[str]:
     """The signature of one of a Triton text's kernels."""
     functions = {node.name: node for node in ast.parse(render(source)).body if isinstance(node, ast.FunctionDef)}
     return [argument.arg for argument in functions[kernel].args.args]
@@ -77,7 +81,7 @@ def render_host(in_python: bool) -> str:
     return _environment.get_template("cpp/host.h.jinja").render(in_python=in_python)
 
 
-def cpp_types(source: Variant | Helper) -> list[str]:
+def cpp_types(source: Source) -> list[str]:
     written = ("output", "errors") if isinstance(source, Variant) else ("records", "row_offsets", "indices", "offsets")
     return [
         "int64_t" if dtype is None else f"{'' if name in written else 'const '}{CPP_TYPES[dtype]}*"

@@ -186,6 +186,28 @@ class Variant:
 _interned = functools.cache(Variant)
 
 
+class Sweep(NamedTuple):
+    """Applies a rule, with no gradient, to the rows whose stamp is not this step's count, and is above 0."""
+
+    backend: str
+    row_type: RowType
+    visits_all: bool  # whatever the stamp's sign
+    op: str = "sweep"
+
+    @property
+    def rows_per_block(self) -> int:
+        return 4096 if self.backend == "cpp" else 256
+
+    @property
+    def shared_slots(self) -> int:
+        return 1 + len(self.row_type.rule.per_table)  # type: ignore[union-attr]
+
+    @property
+    def parameters(self) -> Parameters:
+        """Of the C++ kernel."""
+        return {"tables": torch.int64, "hypers": torch.float64, "count": None, "blocks": None}
+
+
 class Helper(NamedTuple):
     """A small kernel that reads no table."""
 
@@ -204,3 +226,6 @@ class Helper(NamedTuple):
         addresses = {f"address{i}": torch.uint8 for i in range(ARGUMENTS)}
         sizes = dict.fromkeys(f"size{i}" for i in range(ARGUMENTS))
         return {"records": record, "fields": record, "start": None, "count": None, **addresses, **sizes}
+
+
+Source = Variant | Sweep | Helper

@@ -149,6 +149,12 @@ def two_steps(module, optimizer, first, second):
     return module.tables["a"].weight.detach().sum()
 
 
+def penalised(module, optimizer, first, second):
+    (module(*first).square().sum() + module.tables["b"].weight[:2].square().sum()).backward()
+    optimizer.step()
+    return second[0].sum()
+
+
 def refilled(module, optimizer, first, second):
     module(*first).square().sum().backward()
     first[0].zero_()
@@ -157,7 +163,7 @@ def refilled(module, optimizer, first, second):
 
 
 @pytest.mark.parametrize("in_backward", [True, False])
-@pytest.mark.parametrize("loop", [twice, dropped, two_steps, refilled])
+@pytest.mark.parametrize("loop", [twice, dropped, two_steps, penalised, refilled])
 def test_a_loop_gives_what_it_gives_eagerly(loop, in_backward):
     rig = Rig().attach(in_backward=in_backward)
     twin, calls = copy.deepcopy((rig.module, rig.optimizer)), [rig.draw(4, shortest=1) for _ in range(2)]
@@ -222,20 +228,6 @@ def test_bad_input_is_named_and_changes_nothing(options):
     with pytest.raises(Exception, match="lr must be a finite number, 0 or more"):
         run(bad.indices, bad.offsets)
     assert_same_bits(snapshot(rig.module, rig.optimizer), before)
-
-
-def test_a_dense_use_of_a_table_is_refused():
-    rig = Rig().attach()
-    before, call = snapshot(rig.module), rig.draw()
-
-    @torch.compile(fullgraph=True)
-    def step():
-        (rig.module(call.indices, call.offsets).sum() + rig.module.tables["b"].weight.sum()).backward()
-        rig.optimizer.step()
-
-    with pytest.raises(Exception, match=r"tables \['b'\] got a gradient from outside"):
-        step()
-    assert_same_bits(snapshot(rig.module), before)
 
 
 class Stock(nn.Module):

@@ -11,7 +11,7 @@ from torch import nn
 from torch._inductor.utils import run_and_get_code
 
 import tbe_inductor as tbe
-from tbe_inductor.ops import library
+from tbe_inductor.ops import library, stock
 
 from .idioms import IDIOMS, Model, draw
 from .test_schedule import Three
@@ -127,7 +127,10 @@ def test_fuse_batches_an_exported_program(triton_device, form):
     torch.export.save(tbe.fuse(program), file := io.BytesIO())
     fused = torch.export.load(io.BytesIO(file.getvalue()))
     assert str(program.graph) == text
-    assert [n.target for n in fused.graph.nodes if re.search("tbe|embedding", str(n.target))] == [library.lookup]
+    assert [n.target for n in fused.graph.nodes if re.search("tbe|embedding", str(n.target))] == [
+        stock.pack,
+        library.lookup,
+    ]
     x = draw(8, seed=1, device=triton_device)
     with torch.no_grad():
         assert_close(fused.module()(x), model(x))

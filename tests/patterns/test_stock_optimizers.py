@@ -179,10 +179,13 @@ def test_released_tables_get_gradients_again(stock):
         optimizer.step()
 
 
-def test_a_lookup_that_goes_round_the_module_is_refused():
-    tbe.optim.SGD(table := nn.Embedding(9, 3))
-    with pytest.raises(tbe.errors.UsageError, match=r"call the module, not F\.embedding"):
-        nn.functional.embedding(ids_on("cpu"), table.weight).sum().backward()
+def test_a_lookup_that_goes_round_the_module_trains_too():
+    optimizer = tbe.optim.SGD(table := nn.Embedding(9, 3), lr=1.0)
+    expected = table.weight.detach() - (torch.arange(9) == 4)[:, None].float()
+    nn.functional.embedding(torch.tensor([4]), table.weight).sum().backward()
+    with pytest.warns(tbe.SlowPathWarning):
+        optimizer.step()
+    assert_close(table.weight, expected)
 
 
 class Ragged(nn.Module):

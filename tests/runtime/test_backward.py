@@ -11,7 +11,7 @@ import tbe_inductor as tbe
 from tbe_inductor import errors
 from tbe_inductor.runtime import backward_queue
 
-from ..rig import Rig, assert_same_bits, snapshot
+from ..rig import Rig, as_numpy, assert_same_bits, snapshot
 
 
 def test_several_calls_make_one_update(device, compiled):
@@ -170,25 +170,53 @@ def test_modules_that_share_a_table_update_it_once(device, pooled):
     first.expect_update()
 
 
-def test_a_dense_use_of_a_fused_table_raises_before_any_change(compiled):
-    rig = Rig().attach()
-    before, call = snapshot(rig.module), rig.draw()
+@pytest.mark.parametrize("in_backward", [True, False])
+def test_a_dense_use_of_a_fused_table_joins_its_one_update(compiled, in_backward):
+    rig = Rig().attach("Adam", in_backward=in_backward)
+    call, weight = rig.draw(), rig.module.tables["a"].weight
 
     def loss(indices, offsets):
-        return rig.module(indices, offsets).sum() + rig.module.tables["b"].weight.square().sum()
+        return rig.module(indices, offsets).sum() + 3 * weight[2:4].sum()
 
-    with pytest.raises(errors.UsageError, match=r"tables \['b'\] got a gradient from outside.*No table was changed"):
+    with pytest.warns(tbe.SlowPathWarning, match="Table 'a'"):  # noqa: PT031
         (torch.compile(loss, fullgraph=True) if compiled else loss)(call.indices, call.offsets).backward()
-    assert_same_bits(snapshot(rig.module), before)
-    rig.optimizer.zero_grad()
-    rig.train(call)
-
-
-def test_a_dense_use_with_no_lookup_raises_in_step():
-    rig = Rig().attach()
-    rig.module.tables["a"].weight.sum().backward()
-    with pytest.raises(errors.UsageError, match="got a gradient from outside"):
         rig.optimizer.step()
+    penalty = rig.terms(rig.call([2, 3], [2, 0, 0]))[1]
+    rig.pending = [(rig.terms(call)[1], as_numpy(torch.ones(81))), (penalty, as_numpy(torch.full((27,), 3)))]
+    rig.expect_update()
+
+
+def test_a_dense_use_with_no_lookup_is_applied_by_step():
+    rig = Rig().attach("SGD")
+    before = snapshot(rig.module)
+    rig.module.tables["a"].weight.sum().backward()
+    with pytest.warns(tbe.SlowPathWarning):
+        rig.optimizer.step()
+    torch.testing.assert_close(snapshot(rig.module), [before[0] - 0.1, before[1]])
+
+
+@pytest.mark.parametrize("in_backward", [True, False])
+@pytest.mark.parametrize("listed", [["a"], ["b"], []])
+def test_backward_updates_exactly_the_tables_among_its_inputs(compiled, in_backward, listed):
+    rig = Rig(compiled=compiled).attach(in_backward=in_backward)
+    before, call = snapshot(rig.module), rig.draw(shortest=1, weighted=True)
+    rig.run(call).sum().backward(inputs=[call.weights, *(rig.module.tables[name].weight for name in listed)])
+    rig.optimizer.step()
+    pairs = zip("ab", snapshot(rig.module), before, strict=True)
+    assert [name for name, now, then in pairs if not torch.equal(now, then)] == listed
+
+
+def test_what_an_update_inside_backward_cannot_honour_is_warned_of_once():
+    rig = Rig().attach()
+    rig.module.tables["b"].weight.register_hook(lambda grad: None)
+    with pytest.warns(UserWarning, match="in_backward=False") as caught:  # noqa: PT031
+        for _ in range(2):
+            for _ in range(2):
+                rig.run(rig.draw()).sum().backward()
+            rig.optimizer.step()
+    hooks, several = (str(warning.message) for warning in caught)
+    assert "['b']" in hooks
+    assert "several backward passes" in several
 
 
 def test_an_outstanding_backward_keeps_its_module_alive():

@@ -8,7 +8,7 @@ import torch
 
 from .._compat import codegen, ir
 from ..launch import Address, Length, Size
-from ..templates import SCAN, Entry, Helper, Variant, render, render_with, triton_parameters
+from ..templates import SCAN, Entry, Source, render, render_with, triton_parameters
 
 _NARROW = ("T", "N", "count", "parts", "info_B_num_bits")  # integers that have 32 bits, as in an eager launch
 _MOST_ADDRESSES = 128  # of one launch. A kernel's arguments have 4 KB.
@@ -28,7 +28,7 @@ class Global(NamedTuple):
 
 def launch(
     device: torch.device,
-    source: Variant | Helper,
+    source: Source,
     shape: Launch,
     arguments: Mapping[str, Any],
     others: Sequence[Any],

@@ -1,0 +1,40 @@
+"""The launch that applies a rule, with no gradient, to rows that a step did not look up."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+
+from ..templates import RowType, Sweep, SweepRecord
+from .launcher import Address, Buffer, Launcher
+from .update import Target
+
+
+class SweepPlan:
+    """Each target comes with its `Sweep.visits_all`."""
+
+    def __init__(self, launcher: Launcher, targets: Sequence[tuple[Target, bool]]) -> None:
+        self.launcher, self._launches = launcher, []
+        by_type: dict[Sweep, list[Target]] = {}
+        for target, visits_all in targets:
+            row_type = RowType(launcher.constant(target.weight.shape[1]), target.weight.dtype, target.rule)
+            by_type.setdefault(Sweep(launcher.backend, row_type, visits_all), []).append(target)
+        for source, own in by_type.items():
+            rows = [launcher.constant(t.weight.shape[0]) for t in own]
+            starts = [0, *itertools.accumulate(-(-count // source.rows_per_block) for count in rows)]
+            records = [
+                [*SweepRecord(Address(target.weight), count, target.first_hyper, start), *map(Address, target.state)]
+                for target, count, start in zip(own, rows, starts, strict=False)
+            ]
+            written = [buffer for target in own for buffer in target.written]
+            arguments = {"tables": launcher.records(records, lasting=True), "count": len(own), "blocks": starts[-1]}
+            self._launches.append((source, {**arguments, "TABLE_BYTES": launcher.alignment(written)}, written))
+
+    def run(self, hypers: Buffer) -> None:
+        for source, fixed, written in self._launches:
+            arguments = {**fixed, "hypers": hypers}
+            if source.backend == "triton":
+                shared = arguments["shared"] = self.launcher.empty([fixed["count"], source.shared_slots], torch.float32)
+                self.launcher.run(source, arguments, [shared], kernel="begin_sweep", programs=fixed["count"])
+            warps = max(source.row_type.columns // 512, 1)
+            self.launcher.run(source, arguments, written, programs=fixed["blocks"], warps=warps)

@@ -1,0 +1,97 @@
+"""A table's gradient as the lookups' ids and output gradients, and what can be computed from those."""
+
+import dataclasses
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..launch import PendingGradient
+from ..meta import Batch
+from ..runtime import bounds
+from ..spec import FeatureSpec, Spec, TableSpec
+from . import sparse
+from .owners import encode_dtypes
+
+
+@dataclasses.dataclass(eq=False)
+class Call:
+    """What one lookup's backward was given. Its tables share it, and nothing writes to its tensors."""
+
+    spec: Spec
+    batch: Batch
+    grad: Tensor
+    tables: Sequence[int]  # those that it is a gradient of
+    errors: int = dataclasses.field(default_factory=lambda: bounds.Log.raised)
+    _rows: dict[int, Tensor] = dataclasses.field(default_factory=dict)
+
+    @staticmethod
+    def of_rows(table: TableSpec, ids: Tensor, values: Tensor) -> "Call":
+        """A gradient that has `values` for the rows `ids`."""
+        plain = TableSpec(table.name, table.rows, table.dim, "sum", None, False, False, *table[7:])
+        spec = Spec.parse(Spec((plain,), (FeatureSpec(table.name, 0),), False, torch.float32, "error", False).text)
+        offsets = torch.arange(2, device=ids.device) * len(ids)
+        return Call(spec, Batch(ids, offsets, None, None), values.float(), [0])
+
+    def take_rows(self, table: int) -> Tensor:
+        """A sparse float32 tensor, with a row for each id. Those of all tables are gathered at once, and wait here."""
+        if table not in self._rows:
+            dtypes = encode_dtypes([torch.float32 if i in self.tables else None for i in range(len(self.spec.tables))])
+            found = sparse.gather(self.spec, self.batch, self.grad, dtypes)
+            self._rows = dict(zip(self.tables, found, strict=True))
+        return self._rows.pop(table)
+
+    def is_valid(self) -> bool:
+        """A GPU reports a bad batch late. It must not take good ones with it, by being merged with them."""
+        return self.errors == bounds.Log.raised or sparse.is_valid(self.spec, self.batch)
+
+
+class Part(NamedTuple):
+    call: Call
+    table: int  # a position in the call's spec
+    scale: Tensor | None = None  # 0-d
+
+    def scaled(self, factor: Tensor) -> "Part":
+        factor = factor.to(self.call.grad.device, torch.float32, copy=True).reshape(())
+        return self._replace(scale=factor if self.scale is None else factor * self.scale)
+
+    def rows(self) -> Tensor:
+        rows = self.call.take_rows(self.table)
+        return rows if self.scale is None else rows * self.scale
+
+
+def pending(parts: Iterable[tuple[int, Part]]) -> list[PendingGradient]:
+    """The gradients of an update, from parts and the numbers of their tables."""
+    seen = Counter[tuple[Call, int]]()  # a gradient that was added to itself has a part twice
+    by_call: dict[tuple[Call, int], dict[int, tuple[int, Tensor | None]]] = {}
+    for number, (call, table, scale) in parts:
+        seen[call, table] += 1
+        by_call.setdefault((call, seen[call, table]), {})[table] = number, scale
+    gradients = []
+    for (call, _), own in by_call.items():
+        if call.is_valid():
+            numbers, scales = zip(*(own.get(i, (None, None)) for i in range(len(call.spec.tables))), strict=True)
+            gradients.append(PendingGradient(call.spec, call.batch, _scaled(call, scales), numbers))
+    return gradients
+
+
+def _scaled(call: Call, scales: Sequence[Tensor | None]) -> Tensor:
+    """The output's gradient, with each table's share multiplied. float32 keeps what unscaling makes small."""
+    if all(scale is None for scale in scales):
+        return call.grad
+    spec, (indices, offsets, _, sizes), one = call.spec, call.batch, call.grad.new_ones((), dtype=torch.float32)
+    factors = [one if scales[feature.table] is None else scales[feature.table] for feature in spec.features]
+    T = len(factors)
+    if not spec.pooled:
+        ends = offsets[torch.arange(1, T, device=one.device) * ((len(offsets) - 1) // T)].long()
+        features = torch.searchsorted(ends, torch.arange(len(indices), device=one.device), right=True)
+        return call.grad * torch.stack(factors)[features, None]  # type: ignore[arg-type]
+    counts = spec.widths
+    if sizes is not None:
+        ranks = len(sizes) // T
+        counts = tuple(sizes[t * ranks + r] * spec.widths[t] for r in range(ranks) for t in range(T))
+    pairs = zip(itertools.cycle(factors), counts)
+    return call.grad * torch.cat([factor.expand(count) for factor, count in pairs])  # type: ignore[union-attr]

@@ -1,0 +1,213 @@
+"""The formulas of torch's own optimizers. Each is traced into kernels for a table's rows, and also runs on tensors.
+
+Most of them move a row that has no gradient, but not for long. A row is *awake* while its momentum can still move it
+by as much as float32 would show, and a sweep updates it at every step. Then it falls *asleep*: its momentum becomes
+0, and the rest of its state only decays, which waits for its next gradient. A row's stamp is the last step that it
+has had, negated if it is asleep.
+"""
+
+import functools
+import inspect
+from collections.abc import Mapping
+from types import SimpleNamespace as Values
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..rules import Rule, State, trace
+
+
+class Flags(NamedTuple):
+    """All of a parameter group that decides what is computed."""
+
+    maximize: bool
+    weight_decay: bool
+    decoupled: bool
+    momentum: bool
+    nesterov: bool
+    amsgrad: bool
+    centered: bool
+
+    @staticmethod
+    def of(group: Mapping[str, Any]) -> "Flags":
+        names = ("maximize", "weight_decay", "decoupled_weight_decay", "momentum", "nesterov", "amsgrad", "centered")
+        return Flags(*(bool(group.get(name, 0) != 0) for name in names))
+
+
+class Formula:
+    options: ClassVar[tuple[str, ...]]  # the numbers of a group, with "betas" as "beta1" and "beta2"
+    counts_steps = True  # whether torch's state has a "step"
+
+    def __init__(self, flags: Flags, touched_only: bool) -> None:
+        self.flags, self.touched_only = flags, touched_only
+
+    def state(self) -> tuple[str, ...]:
+        raise NotImplementedError
+
+    def apply(self, weight: Tensor, grad: Tensor, state: Values, hyper: Values) -> Tensor:
+        raise NotImplementedError
+
+    def decays(self) -> dict[str, str]:
+        """The option by which each state is multiplied in a step of a sleeping row."""
+        return {}
+
+    def momentum(self) -> str | None:
+        """The state that moves a row which has no gradient."""
+        return None
+
+    def is_at_rest(self, weight: Tensor, state: Values, hyper: Values) -> Tensor:
+        """Whether all that the momentum will ever add is below 2**-40 of the weight, at a rate of 1."""
+        left = state.momentum_buffer.abs()
+        return (left <= (weight.abs() * (2.0**-40 * (1 - hyper.momentum))).clamp(min=1e-36)).all()
+
+    def update(self, weight: Tensor, grad: Tensor, state: Values, hyper: Values) -> Tensor:
+        grad = -grad if self.flags.maximize else grad
+        if self.flags.weight_decay and self.flags.decoupled:
+            weight = weight * (1 - hyper.lr * hyper.weight_decay)
+        elif self.flags.weight_decay:
+            grad = grad + hyper.weight_decay * weight
+        return self.apply(weight, grad, state, hyper)
+
+    def numbers(self, group: Mapping[str, Any]) -> list[Any]:
+        return [group["betas"][int(name[-1]) - 1] if name[:-1] == "beta" else group[name] for name in self.options]
+
+    @property
+    def sweeps(self) -> bool:
+        return not self.touched_only and (self.flags.weight_decay or self.momentum() is not None)
+
+    @property
+    def has_stamps(self) -> bool:
+        return self.sweeps or (not self.touched_only and bool(self.decays()))
+
+    @functools.cache  # noqa: B019 (formulas are few, and interned)
+    def rule(self, dim: int, for_sweep: bool = False) -> Rule:
+        names, is_lazy = self.state(), self.has_stamps and not self.flags.weight_decay
+
+        def update(weight: Tensor, grad: Tensor, old: dict[str, Tensor], values: dict[str, Tensor]) -> Any:
+            state, hyper = Values(**old), Values(**{**values, "step": values["count"]})
+            if is_lazy and not for_sweep:
+                missed = (hyper.step - 1 - old["stamp"].abs()).clamp(min=0)
+                for name, option in self.decays().items():
+                    setattr(state, name, old[name] * (missed * values[option].log().clamp(min=-100)).exp())
+            weight, stamp = self.update(weight, grad, state, hyper), hyper.step
+            if for_sweep and (name := self.momentum()):
+                moving = getattr(state, name)
+                # Without sleep it would end among the subnormals, which some CPUs take a hundred cycles over.
+                rests = self.is_at_rest(weight, state, hyper) if is_lazy else moving.abs() < 1e-36
+                setattr(state, name, torch.where(rests, 0, moving))
+                stamp = torch.where(rests, -stamp, stamp) if is_lazy else stamp
+            return weight, [*(getattr(state, name) for name in names), *[stamp] * self.has_stamps]
+
+        state = [*(State(name, False) for name in names), *[State("stamp", True)] * self.has_stamps]
+        title = type(self).__name__ + " with no gradient" * for_sweep
+        return trace(title, update, dim, state, (*self.options, "count"))
+
+
+class SGD(Formula):
+    options = ("lr", "weight_decay", "momentum", "dampening")
+    counts_steps = False
+
+    def state(self) -> tuple[str, ...]:
+        return ("momentum_buffer",) * self.flags.momentum
+
+    def momentum(self) -> str | None:
+        return "momentum_buffer" if self.flags.momentum else None
+
+    def apply(self, weight: Tensor, grad: Tensor, state: Values, hyper: Values) -> Tensor:
+        if self.flags.momentum:
+            share = torch.where(hyper.step == 1, 1, 1 - hyper.dampening)
+            state.momentum_buffer = hyper.momentum * state.momentum_buffer + share * grad
+            grad = grad + hyper.momentum * state.momentum_buffer if self.flags.nesterov else state.momentum_buffer
+        return weight - hyper.lr * grad
+
+
+class Adagrad(Formula):
+    options = ("lr", "weight_decay", "lr_decay", "eps")
+
+    def state(self) -> tuple[str, ...]:
+        return ("sum",)
+
+    def apply(self, weight: Tensor, grad: Tensor, state: Values, hyper: Values) -> Tensor:
+        state.sum = state.sum + grad * grad
+        return weight - hyper.lr / (1 + (hyper.step - 1) * hyper.lr_decay) * grad / (state.sum.sqrt() + hyper.eps)
+
+
+class Adam(Formula):
+    options = ("lr", "weight_decay", "beta1", "beta2", "eps")
+
+    def state(self) -> tuple[str, ...]:
+        return ("exp_avg", "exp_avg_sq", *("max_exp_avg_sq",) * self.flags.amsgrad)
+
+    def decays(self) -> dict[str, str]:
+        return {"exp_avg_sq": "beta2"}
+
+    def momentum(self) -> str | None:
+        return "exp_avg"
+
+    def apply(self, weight: Tensor, grad: Tensor, state: Values, hyper: Values) -> Tensor:
+        state.exp_avg = state.exp_avg + (1 - hyper.beta1) * (grad - state.exp_avg)
+        squares = state.exp_avg_sq = hyper.beta2 * state.exp_avg_sq + (1 - hyper.beta2) * grad * grad
+        if self.flags.amsgrad:
+            squares = state.max_exp_avg_sq = torch.maximum(state.max_exp_avg_sq, squares)
+        denominator = squares.sqrt() * (1 - hyper.beta2**hyper.step).rsqrt() + hyper.eps
+        return weight - hyper.lr / (1 - hyper.beta1**hyper.step) * state.exp_avg / denominator
+
+    def is_at_rest(self, weight: Tensor, state: Values, hyper: Values) -> Tensor:
+        """Whether all its later moves add up to less than 2**-24 of the rate, whatever the weight is.
+
+        Each is at most `ratio` times the one before. If that is not below 1, only a momentum of 0 rests.
+        """
+        ratio = hyper.beta1 * hyper.beta2.clamp(min=1e-30).rsqrt()
+        limit = (2.0**-24 * (1 - ratio) * (1 - hyper.beta1**hyper.step)).clamp(min=0)
+        return (state.exp_avg.abs() <= (limit * state.exp_avg_sq.sqrt()).clamp(min=1e-36)).all()
+
+
+class RMSprop(Formula):
+    options = ("lr", "weight_decay", "alpha", "eps", "momentum")
+
+    def state(self) -> tuple[str, ...]:
+        return ("square_avg", *("momentum_buffer",) * self.flags.momentum, *("grad_avg",) * self.flags.centered)
+
+    def decays(self) -> dict[str, str]:
+        return dict.fromkeys(("square_avg", *("grad_avg",) * self.flags.centered), "alpha")
+
+    def momentum(self) -> str | None:
+        return "momentum_buffer" if self.flags.momentum else None
+
+    def apply(self, weight: Tensor, grad: Tensor, state: Values, hyper: Values) -> Tensor:
+        variance = state.square_avg = hyper.alpha * state.square_avg + (1 - hyper.alpha) * grad * grad
+        if self.flags.centered:
+            state.grad_avg = state.grad_avg + (1 - hyper.alpha) * (grad - state.grad_avg)
+            variance = variance - state.grad_avg * state.grad_avg
+        move = grad / (variance.sqrt() + hyper.eps)
+        if self.flags.momentum:
+            move = state.momentum_buffer = hyper.momentum * state.momentum_buffer + move
+        return weight - hyper.lr * move
+
+
+class SparseAdam(Formula):
+    options = ("lr", "beta1", "beta2", "eps")
+
+    def state(self) -> tuple[str, ...]:
+        return "exp_avg", "exp_avg_sq"
+
+    def apply(self, weight: Tensor, grad: Tensor, state: Values, hyper: Values) -> Tensor:
+        state.exp_avg = state.exp_avg + (1 - hyper.beta1) * (grad - state.exp_avg)
+        state.exp_avg_sq = state.exp_avg_sq + (1 - hyper.beta2) * (grad * grad - state.exp_avg_sq)
+        rate = hyper.lr * (1 - hyper.beta2**hyper.step).sqrt() / (1 - hyper.beta1**hyper.step)
+        return weight - rate * (state.exp_avg / (state.exp_avg_sq.sqrt() + hyper.eps))
+
+
+def formula_for(optimizer: type) -> type[Formula] | None:
+    """None unless the class steps as one of torch's does. AdamW is Adam with an option."""
+    for formula in (SGD, Adagrad, Adam, RMSprop, SparseAdam):
+        theirs = getattr(torch.optim, formula.__name__)
+        if issubclass(optimizer, theirs) and inspect.unwrap(optimizer.step) is inspect.unwrap(theirs.step):  # type: ignore[attr-defined]
+            return formula
+    return None
+
+
+@functools.cache
+def interned(formula: type[Formula], flags: Flags, touched_only: bool) -> Formula:
+    return formula(flags, touched_only)

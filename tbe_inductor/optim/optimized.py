@@ -1,0 +1,136 @@
+"""The methods that `tbe.optimize` puts before those of a `torch.optim` optimizer."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._compat import engine
+from ..errors import CheckpointError
+from ..ops import held
+from ..runtime import bounds
+from . import formulas, traced, traced_torch
+from .replicas import refuse_fsdp
+from .torch_tables import TorchTables
+
+_COMPANIONS = "tbe_optimizers"
+
+
+class Optimized(torch.optim.Optimizer):
+    _tbe: TorchTables
+    _stock_class: Any
+    _opt_called = False
+
+    @traced.with_hooks
+    @engine.only_inlined
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None if closure is None else torch.enable_grad()(closure)()
+        if traced.is_whole_step() and traced_torch.can_trace(self):
+            traced_torch.step(self)
+        else:
+            self._step()
+        return loss
+
+    @engine.only_inlined
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if traced.is_whole_step():
+            for group in self.param_groups:
+                for parameter in group["params"]:
+                    parameter.grad = None if set_to_none or parameter.grad is None else parameter.grad.zero_()
+        else:
+            super().zero_grad(set_to_none)
+        for companion in self._tbe.companions:
+            companion.zero_grad()
+
+    @torch.compiler.disable
+    def _step(self) -> None:
+        tables, numbers = self._tbe, {}
+        for group in self.param_groups:
+            due = [tables.by_weight[id(p)] for p in group["params"] if id(p) in tables.by_weight and p.grad is not None]
+            formula = tables.formula_of(group) if due else None
+            for table in due:
+                cause = held.dense_cause(table.weight.grad)  # type: ignore[arg-type]
+                obstacle = tables.obstacle(table, group) or ("" if tables.touched_only else cause)
+                if obstacle or cause:
+                    held.warn_slow(table.spec, obstacle or cause)
+                if obstacle or formula is None:
+                    tables.hand_back(table)
+                else:
+                    numbers[table.number] = formula.numbers(group)
+                    tables.make_ready(table, group, formula, numbers[table.number])
+        refuse_fsdp([module for table in tables.by_weight.values() for module in table.modules])
+        numbers = dict(sorted(numbers.items()))
+        weights = [tables.tables[number].weight for number in numbers]
+        others = [weight for companion in tables.companions for weight in companion._tables.weights()]
+        goes_on = self._unscale([*weights, *others])
+        with torch.no_grad():
+            launch = tables.prepare([*numbers], [w.grad for w in weights], tables.hypers(numbers)) if numbers else bool  # type: ignore[misc]
+        self._step_the_rest([*weights, *others])
+        if goes_on:
+            with torch.no_grad():
+                launch()
+                for weight in weights:
+                    tables.count_of(weight).add_(1)
+            for companion in tables.companions:
+                companion.step()
+
+    def _unscale(self, weights: list[Tensor]) -> bool:
+        """GradScaler leaves that to a `fused=True` optimizer. Returns False if it has found an overflow."""
+        if (scale := getattr(self, "grad_scale", None)) is not None:
+            for grad in (weight.grad for weight in weights if weight.grad is not None):
+                grad.div_(scale.to(grad.device))
+        return not getattr(self, "found_inf", False)
+
+    def _step_the_rest(self, hidden: list[Tensor]) -> None:
+        step, grads = self._stock_class.step, [weight.grad for weight in hidden]
+        try:
+            for weight in hidden:
+                weight.grad = None
+            (step.__wrapped__ if getattr(step, "hooked", False) else step)(self)
+        finally:
+            for weight, grad in zip(hidden, grads, strict=True):
+                weight.grad = grad
+
+    def state_dict(self) -> dict[str, Any]:
+        self._catch_up()
+        stored = super().state_dict()
+        if self._tbe.formula is formulas.SparseAdam:
+            stored["state"] = {key: {**own, "step": int(own["step"])} for key, own in stored["state"].items()}
+        if self._tbe.companions:
+            stored[_COMPANIONS] = [companion.state_dict() for companion in self._tbe.companions]
+        return stored
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        tables, companions = self._tbe, state_dict.get(_COMPANIONS, ())
+        if len(companions) != len(tables.companions):
+            raise CheckpointError(
+                f"The state dict has the state of {len(companions)} tbe.optim optimizers, and this optimizer steps "
+                f"{len(tables.companions)}. Construct the same ones before tbe.optimize(). Nothing was loaded."
+            )
+        for companion, stored in zip(tables.companions, companions, strict=True):
+            companion._check_state_dict(stored)
+        super().load_state_dict({key: value for key, value in state_dict.items() if key != _COMPANIONS})
+        tables.counts.clear()
+        tables.version += 1
+        for table in tables.by_weight.values():
+            tables.hand_back(table, is_replaced=True)
+        for companion, stored in zip(tables.companions, companions, strict=True):
+            companion.load_state_dict(stored)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """A copy or a pickle is the stock optimizer again."""
+        self._catch_up()
+        return object.__new__, (self._stock_class,), {k: v for k, v in self.__getstate__().items() if k != "_tbe"}
+
+    def _catch_up(self) -> None:
+        bounds.synchronise(table.weight for table in self._tbe.by_weight.values())
+        for table in self._tbe.by_weight.values():
+            self._tbe.catch_up(table)
+
+
+@functools.cache
+def subclass(stock: type) -> Any:
+    """A class with the name of `stock`."""
+    return type(stock)(stock.__name__, (Optimized, stock), {"__module__": __name__, "_stock_class": stock})

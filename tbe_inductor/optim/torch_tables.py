@@ -1,0 +1,250 @@
+"""The tables of a `torch.optim` optimizer, with their state in torch's form, and the kernels that step them."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import ShapeError
+from ..launch import SweepPlan, Target
+from ..memory import empty_table
+from ..ops import held
+from ..runtime.backward_queue import new_handle
+from ..runtime.launcher import launcher_for
+from ..runtime.loader import backend_setting
+from ..runtime.update import Updater
+from ..spec import TableSpec
+from ..templates import RowType, Sweep
+from . import formulas
+from .formulas import Formula
+from .ownership import AnyTable
+
+Group = Mapping[str, Any]
+
+
+@dataclasses.dataclass(eq=False)
+class TorchTable:
+    """One Parameter, and the modules that look it up."""
+
+    optimizer: Any
+    number: int
+    weight: Tensor
+    modules: list[AnyTable]
+    formula: Formula | None = None  # of its last fused step; None while torch steps it
+    decays: Mapping[str, float] = dataclasses.field(default_factory=dict)  # that sleeping rows are missing
+    stamps: Tensor | None = None
+    identity: object = None  # of all that its targets were made from
+
+    @property
+    def spec(self) -> TableSpec:
+        return TableSpec(self.modules[0].name, self.weight.shape[0], self.weight.shape[1], "sum", None)
+
+    @property
+    def tables_of_optimizer(self) -> "TorchTables":
+        return self.optimizer._tbe
+
+    def lose(self, module: AnyTable) -> None:
+        """To another optimizer. If this one still has the Parameter, torch steps it."""
+        self.optimizer._tbe.drop(self)
+
+
+class TorchTables:
+    """What the handle of an optimizer that `tbe.optimize` has seen names."""
+
+    def __init__(self, optimizer: Any, formula: type[Formula] | None, touched_only: bool) -> None:
+        self.optimizer, self.formula, self.touched_only = optimizer, formula, touched_only
+        self.handle = new_handle(self)
+        self.tables: list[TorchTable] = []
+        self.by_weight: dict[int, TorchTable] = {}
+        self.companions: list[Any] = []  # the `tbe.optim` optimizers that it steps too
+        self.counts: dict[Tensor, Tensor] = {}  # the steps of each Parameter, where torch does not count them
+        self.version = 0  # changes with anything that a traced step has taken for granted
+        self.formulas: list[Formula] = []  # of each group, in a traced step
+        self.sweeps: dict[int, tuple[Target, bool]] = {}
+        self.updater = Updater()
+        self._sweep_plans: dict[object, SweepPlan] = {}
+
+    def add(self, modules: list[AnyTable]) -> TorchTable:
+        table = TorchTable(self.optimizer, len(self.tables), modules[0].weight, modules)
+        self.tables.append(table)
+        self.by_weight[id(table.weight)] = table
+        self.version += 1
+        return table
+
+    def drop(self, table: TorchTable) -> None:
+        self.hand_back(table)
+        self.by_weight.pop(id(table.weight), None)
+        self.version += 1
+
+    def formula_of(self, group: Group) -> Formula:
+        return formulas.interned(self.formula, formulas.Flags.of(group), self.touched_only)
+
+    def current_row_types(self, for_sweep: bool = False) -> dict[int, RowType]:
+        """For a review."""
+        return {
+            table.number: RowType(weight.shape[1], weight.dtype, formula.rule(weight.shape[1], for_sweep))
+            for table, weight, formula in self._with_formulas()
+            if formula.sweeps or not for_sweep
+        }
+
+    def current_sweeps(self, backend: str) -> list[Sweep]:
+        row_types = self.current_row_types(for_sweep=True)
+        found = [(table.number, formula) for table, _, formula in self._with_formulas() if formula.sweeps]
+        return [Sweep(backend, row_types[number], formula.flags.weight_decay) for number, formula in found]
+
+    def obstacle(self, table: TorchTable, group: Group) -> str:
+        """What keeps the kernels from stepping this table, whatever its gradient."""
+        weight = table.weight
+        if weight.dtype != torch.float32:
+            return f"it is {weight.dtype}, in which torch also keeps its state"
+        if weight.device.type not in ("cpu", "cuda") or not weight.is_contiguous():
+            return f"it is on {weight.device}, or is not contiguous"
+        if group.get("differentiable") or any(isinstance(beta, Tensor) for beta in group.get("betas", ())):
+            return "its group is differentiable, or has tensors for betas"
+        return ""
+
+    def count_of(self, weight: Tensor) -> Tensor:
+        """A 0-d tensor of the steps that it has had. Dynamo traces this."""
+        return self.optimizer.state[weight]["step"] if self.formula.counts_steps else self.counts[weight]  # type: ignore[union-attr]
+
+    def tensors(self, numbers: Sequence[int]) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+        """These tables' weights, state and seeds, as the op `update` takes them. Dynamo traces this."""
+        tables = [self.tables[number] for number in numbers]
+        return [table.weight for table in tables], [tensor for table in tables for tensor in self._state(table)], []
+
+    @torch.inference_mode(False)
+    def init_state(self, weight: Tensor, group: Group, formula: Formula) -> bool:
+        """Makes what torch would at a Parameter's first step. Returns whether it has had none."""
+        names = formula.state()
+        state = self.optimizer.state[weight] if names else {}
+        is_new = all(state.get(name) is None for name in names)
+        if not formula.counts_steps:
+            count = self.counts.setdefault(weight, torch.tensor(0.0, device="cpu"))
+            count.zero_() if is_new and names else count.clamp_(min=bool(names))
+        elif not isinstance(state.get("step"), Tensor):  # SparseAdam has an int
+            device = weight.device if group.get("fused") or group.get("capturable") else "cpu"
+            state["step"] = torch.tensor(float(state.get("step", 0)), dtype=torch.float32, device=device)
+        for name in names:
+            if state.get(name) is None:
+                initial = group.get("initial_accumulator_value", 0)
+                state[name] = empty_table(tuple(weight.shape), weight.dtype, weight.device).fill_(initial)
+            elif state[name].is_sparse or not state[name].is_contiguous() or state[name].device != weight.device:
+                state[name] = state[name].to_dense().contiguous().to(weight.device)
+        return is_new
+
+    def make_ready(self, table: TorchTable, group: Group, formula: Formula, numbers: Sequence[Any]) -> None:
+        """Sees to the table's state and targets."""
+        weight, decays = table.weight, {n: numbers[formula.options.index(o)] for n, o in formula.decays().items()}
+        if table.formula is formula and table.decays == decays and table.identity == self._identity(table):
+            return
+        self.catch_up(table)
+        is_new = self.init_state(weight, group, formula)
+        if not formula.has_stamps:
+            table.stamps = None
+        elif is_new or table.stamps is None or table.formula is not formula:
+            with torch.inference_mode(False):
+                table.stamps = empty_table((len(weight),), torch.float32, weight.device).copy_(self.count_of(weight))
+        else:
+            table.stamps = table.stamps.to(weight.device)
+        table.formula, table.decays = formula, decays
+        state, dim = self._state(table), weight.shape[1]
+        if wrong := [name for name, own in zip(formula.state(), state, strict=False) if not _is_like(own, weight)]:
+            table.formula = None
+            raise ShapeError(
+                f"The optimizer's state {wrong} of table {table.spec.name!r} is not of its shape and dtype."
+            )
+        target = Target(weight, formula.rule(dim), None, state, None, table.number * (len(formula.options) + 1))
+        self.updater.retarget({table.number: target})
+        self.sweeps.pop(table.number, None)
+        if formula.sweeps:
+            self.sweeps[table.number] = target._replace(rule=formula.rule(dim, True)), formula.flags.weight_decay
+        self._sweep_plans.clear()
+        table.identity = self._identity(table)
+        self.version += 1
+
+    def hypers(self, numbers: Mapping[int, Sequence[Any]]) -> Tensor:
+        """For each table that is due, by its number: its group's numbers, and then the step that it is about to take."""
+        width, counts = len(self.formula.options), [self.count_of(self.tables[n].weight) for n in numbers]  # type: ignore[union-attr]
+        rows = [[float(value) for value in numbers.get(n, [0] * width)] + [1] for n in range(len(self.tables))]
+        hypers = torch.tensor(rows, dtype=torch.float64, device="cpu").to(counts[0].device, non_blocking=True)
+        due = slice(None) if len(numbers) == len(rows) else list(numbers)
+        hypers[due, -1] += torch.stack([count.to(counts[0].device) for count in counts])
+        return hypers.view(-1)
+
+    def prepare(self, numbers: Sequence[int], grads: Sequence[Tensor], hypers: Tensor) -> Callable[[], None]:
+        """Does all that can fail, and returns the launches."""
+        tables = [self.tables[number] for number in numbers]
+        gradients = held.gradients_of(
+            (t.number, t.spec, t.weight.device, g) for t, g in zip(tables, grads, strict=True)
+        )
+        on_device = {device: hypers.to(device, non_blocking=True) for device in {t.weight.device for t in tables}}
+        update, sweeps = self.updater.prepare(gradients, on_device.__getitem__), []
+        for device, own in on_device.items():
+            swept = tuple(t.number for t in tables if t.number in self.sweeps and t.weight.device == device)
+            if swept and (key := (swept, backend_setting())) not in self._sweep_plans:
+                self._sweep_plans = {
+                    **dict(list(self._sweep_plans.items())[-64:]),
+                    key: self._sweep_plan(swept, device),
+                }
+            sweeps += [(self._sweep_plans[key], own)] if swept else []
+
+        def launch() -> None:
+            update()
+            for plan, own in sweeps:
+                plan.run(own)
+
+        return launch
+
+    def apply(self, numbers: Sequence[int], grads: Sequence[Tensor], hypers: Tensor) -> None:
+        """The host's part of a traced step."""
+        for number, grad in zip(numbers, grads, strict=True):
+            held.warn_if_dense(self.tables[number].spec, grad)
+        self.prepare(numbers, grads, hypers)()
+
+    @torch.no_grad()
+    def catch_up(self, table: TorchTable) -> None:
+        """Gives sleeping rows the decay that they have missed, so that the state is what torch's would be."""
+        state = self.optimizer.state.get(table.weight, {})
+        if table.stamps is None or not table.decays or not isinstance(state.get("step"), Tensor):
+            return
+        count = state["step"].to(table.stamps.device)
+        missed = (count - table.stamps.abs()).clamp_(min=0)
+        for name, decay in table.decays.items():
+            if name in state:
+                state[name].mul_((decay ** missed.double()).float().to(state[name].device)[:, None])
+        table.stamps.copy_(torch.where(table.stamps > 0, count, -count))
+
+    def hand_back(self, table: TorchTable, is_replaced: bool = False) -> None:
+        """Lets torch step or load the table."""
+        if table.formula is not None:
+            if not is_replaced:
+                self.catch_up(table)
+            if self.formula is formulas.SparseAdam and "step" in (state := self.optimizer.state.get(table.weight, {})):
+                state["step"] = int(state["step"])
+            table.formula = table.stamps = table.identity = None
+            self.updater.targets.pop(table.number, None)
+            self.updater.retarget({})
+            self.sweeps.pop(table.number, None)
+            self.version += 1
+
+    def _with_formulas(self) -> list[tuple[TorchTable, Tensor, Formula]]:
+        pairs = [(weight, group) for group in self.optimizer.param_groups for weight in group["params"]]
+        return [(self.by_weight[id(w)], w, self.formula_of(group)) for w, group in pairs if id(w) in self.by_weight]
+
+    def _sweep_plan(self, numbers: Sequence[int], device: torch.device) -> SweepPlan:
+        return SweepPlan(launcher_for(device), [self.sweeps[number] for number in numbers])
+
+    def _state(self, table: TorchTable) -> list[Tensor]:
+        state = [self.optimizer.state[table.weight][name] for name in table.formula.state()]  # type: ignore[union-attr]
+        return state if table.stamps is None else [*state, table.stamps]
+
+    def _identity(self, table: TorchTable) -> object:
+        # The targets keep these tensors alive, so another cannot take the id of one.
+        tensors = [table.weight, *self.optimizer.state.get(table.weight, {}).values()]
+        return table.weight.shape, [(id(t), t.data_ptr()) for t in tensors if isinstance(t, Tensor) and not t.is_sparse]
+
+
+def _is_like(state: Tensor, weight: Tensor) -> bool:
+    return (state.shape, state.dtype) == (weight.shape, weight.dtype)
