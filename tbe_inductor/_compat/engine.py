@@ -26,8 +26,8 @@ def current_pass() -> object | None:
     return None if task == -1 else task
 
 
-def at_end_of_pass(callback: Callable[[], None]) -> None:
-    """Runs `callback` when the current backward pass has succeeded. A pass that fails drops it."""
+def at_end_of_pass(callback: Callable[[], None], on_failure: Callable[[], None]) -> None:
+    """Runs `callback` when the current backward pass has succeeded. Only compiled autograd tells of a failure."""
     if isinstance(current_pass(), int):
         torch.autograd.Variable._execution_engine.queue_callback(callback)
         return
@@ -41,8 +41,7 @@ def at_end_of_pass(callback: Callable[[], None]) -> None:
             return switch(compiler, *args)
         module.set_autograd_compiler = switch
         try:
-            if sys.exc_info()[1] is handled:
-                callback()
+            (callback if sys.exc_info()[1] is handled else on_failure)()
         finally:
             before = switch(compiler, *args)
         return before

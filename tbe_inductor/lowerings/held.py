@@ -7,6 +7,7 @@
 | Any other                                           | Dense, from `table_grads`                  |
 """
 
+import dataclasses
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -34,15 +35,16 @@ class Unmade(NamedTuple):
     table: int
 
 
-class Terms(list[Unmade]):
+@dataclasses.dataclass(eq=False)
+class Terms:
     """Stands in for a lowered tensor."""
 
-    __hash__ = object.__hash__  # type: ignore[assignment]
+    terms: list[Unmade]
 
 
-@lowers(held.table_grads)
+@lowers(held.table_grads, gives_tensors=False)
 def _(*args: Any) -> list[Any]:
-    node, (spec, batch, grad, text) = V.graph.current_node, library.parse(args)
+    node, (spec, batch, grad, text) = V.graph.current_node, library.parse(args[:7])
     dtypes, uses = decode_dtypes(text), _uses(node.graph)
     tables = [i for i, dtype in enumerate(dtypes) if dtype]
     wanted = {tables[user.args[1]]: uses[user] for user in node.users}
@@ -107,7 +109,7 @@ def _uses(graph: fx.Graph) -> dict[fx.Node, str]:
 
 
 def _add(first: Any, second: Any) -> Any:
-    return Terms(first + second) if isinstance(first, Terms) else codegen.fallback(held.add)(first, second)
+    return Terms(first.terms + second.terms) if isinstance(first, Terms) else codegen.fallback(held.add)(first, second)
 
 
 def _sources(node: fx.Node) -> Sequence[Any]:

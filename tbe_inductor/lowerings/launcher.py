@@ -93,7 +93,9 @@ class GraphLauncher(Launcher):
     def records(self, rows: Sequence[Sequence[Any]], lasting: bool = False) -> Any:
         rows = [[_in_memory(field) for field in row] for row in rows]
         records = self.empty([len(rows) * len(rows[0])], torch.int64)
-        (cpp if self.backend == "cpp" else templates).describe(self.device, codegen.in_memory(records), rows, self.after)
+        (cpp if self.backend == "cpp" else templates).describe(
+            self.device, codegen.in_memory(records), rows, self.after
+        )
         self._addressed[records.get_name()] = [f.buffer for row in rows for f in row if isinstance(f, Address)]
         return records
 
@@ -127,7 +129,9 @@ class GraphLauncher(Launcher):
             self._last = cpp.launch(self.device, source, arguments, [*others, *self.after], written, layout)
         else:
             launch = templates.Launch(f"{kernel or source.op}_kernel", programs, warps)
-            self._last = templates.launch(self.device, source, launch, arguments, [*others, *self.after], written, layout)
+            self._last = templates.launch(
+                self.device, source, launch, arguments, [*others, *self.after], written, layout
+            )
         return None if layout is None else codegen.boxed(self._last)
 
     def then(self, write: Callable[[Any, Any], None], inputs: Sequence[Any]) -> None:

@@ -19,13 +19,16 @@ from .launcher import GraphLauncher, Notes
 aten = torch.ops.aten
 
 
-def lowers(op: Any) -> Callable[[Callable[..., Any]], None]:
+def lowers(op: Any, gives_tensors: bool = True) -> Callable[[Callable[..., Any]], None]:
     """Registers a lowering that takes all of the op's arguments, in order."""
 
     def register(function: Callable[..., Any]) -> None:
-        @lowering.register_lowering(op, type_promotion_kind=None)
         def lower(*args: Any, **kwargs: Any) -> Any:
             return function(*graphs.named_arguments(op, args, kwargs).values())
+
+        lowering.register_lowering(op, type_promotion_kind=None)(lower)
+        if not gives_tensors:  # which the registered wrapper would insist on
+            lowering.lowerings[op] = lower
 
     return register
 

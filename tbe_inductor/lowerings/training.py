@@ -23,20 +23,21 @@ from .launcher import GraphLauncher, Notes
 from .ops import lowers
 
 aten = torch.ops.aten
-_COPIES = (aten.clone.default, aten.as_strided.default, aten.alias.default, aten.reshape.default, aten.view.default)
+_VIEWS = (aten.as_strided.default, aten.alias.default, aten.reshape.default, aten.view.default)
+_COPIES = (aten.clone.default, *_VIEWS)
 
 
 @lowers(training.submit)
-def _(handle: Any, tables: list[Any], *arguments: Any) -> None:
+def _(handle: Any, tables: list[Any], after: list[Any], *arguments: Any) -> None:
     node = V.graph.current_node
-    taker, sources = _taker(node), list(_arguments(node).values())[2:]
+    taker, sources = _taker(node), list(_arguments(node).values())[3:]
     last = taker or next(reversed(V.graph.graph.nodes))
     kept = fx.node.map_arg(sources, lambda source: _intact(source, node, last))
     if taker is None:
         for buffer in pytree.tree_leaves(kept):  # they are read after the graph has returned
             if hasattr(buffer, "get_name"):
                 V.graph.never_reuse_buffers.update(codegen.with_bases(codegen.in_memory(buffer).get_name()))
-        _call_host(training.submit, handle, tables, *kept)
+        _call_host(training.submit, handle, tables, after, *kept)
     else:
         Notes.of_graph().gradients.setdefault(taker, []).extend(training.gradients_of(*kept))
 
@@ -72,7 +73,7 @@ def _gradients_of(numbers: Sequence[int], grads: Sequence[Terms]) -> list[Pendin
     """One for each lookup, unless a table has its part twice."""
     found: list[PendingGradient] = []
     for number, (spec, batch, grad, table) in (
-        (n, term) for n, terms in zip(numbers, grads, strict=True) for term in terms
+        (n, term) for n, terms in zip(numbers, grads, strict=True) for term in terms.terms
     ):
         position = next((i for i, g in enumerate(found) if g.batch is batch and g.tables[table] is None), len(found))
         if position == len(found):
@@ -104,10 +105,10 @@ def _taker(submit: fx.Node) -> fx.Node | None:
     taker = next((node for node in updates if _source(_arguments(node)["handle"]) is handle), None)
     if taker is None or TracedStep.parse(_arguments(taker)["text"]).on_host:
         return None
-    weights = set(map(_source, _arguments(taker)["weights"]))
+    weights = {_source(table, _VIEWS) for table in _arguments(submit)["tables"]}
     between = itertools.takewhile(lambda node: node is not taker, _after(submit))
-    readers = (node for node in between if node.target not in (*_COPIES, aten.empty_like.default))
-    return None if any(not weights.isdisjoint(map(_source, node.all_input_nodes)) for node in readers) else taker
+    readers = (node for node in between if node.target not in _VIEWS)
+    return None if any(_source(read, _VIEWS) in weights for node in readers for read in node.all_input_nodes) else taker
 
 
 def _intact(source: fx.Node, submit: fx.Node, last: fx.Node) -> Any:
@@ -135,8 +136,8 @@ def _after(node: fx.Node) -> Iterator[fx.Node]:
         yield node
 
 
-def _source(node: fx.Node) -> fx.Node:
+def _source(node: fx.Node, through: Sequence[Any] = _COPIES) -> fx.Node:
     """The input of which `node` is a copy or a view."""
-    while node.target in _COPIES:
+    while node.target in through:
         node = node.all_input_nodes[0]
     return node

@@ -180,7 +180,7 @@ class _Lookup(torch.autograd.Function):
                 grads += (
                     held.keep(spec, batch, grad, dtypes)
                     if is_plain
-                    else ops.held_table_grads.default(*batch, text, grad, dtypes)
+                    else ops.held_table_grads.default(*batch, text, grad, dtypes, grads[0])
                 )
                 continue
             if op == _HELD and not (per_sample_weights is not None and per_sample_weights.requires_grad):
@@ -192,7 +192,7 @@ class _Lookup(torch.autograd.Function):
         if is_traced or engine.in_compiled_pass():  # which cannot add one None to another (2.14)
             for share in fused:
                 grads += ops.held_table_grads.default(*batch, text, grad, share.dtypes)
-                _submit(handles[share.slot], [], [], [])
+                _submit(handles[share.slot], [], [], [], [])
             return None, None, None, *grads
         grads += [None] * (len(ctx.inputs) + 1 - len(grads))
         kept = grad.clone() if fused and engine.is_shared(grad) else grad
@@ -201,30 +201,42 @@ class _Lookup(torch.autograd.Function):
             if is_plain:
                 backward_queue.submit(backward_queue.named_by(handle), [gradient])
             elif engine.is_fake(grad):
-                backward_queue.defer(_submit_traced, [(handle, share, gradient, ctx.weights)])
+                backward_queue.defer(_submit_traced, [(handle, share, gradient, ctx.weights, grads[0])])
             else:
-                _submit(handle, [], [gradient], [share.call])
+                _submit(handle, [], [], [gradient], [share.call])
         return None, None, None, *grads
 
 
-def _submit(handle: Tensor, tables: list[Tensor], gradients: Sequence[PendingGradient], calls: Sequence[str]) -> None:
+def _submit(
+    handle: Tensor,
+    tables: list[Tensor],
+    after: list[Tensor],
+    gradients: Sequence[PendingGradient],
+    calls: Sequence[str],
+) -> None:
     vectors = [[gradient.batch[position] for gradient in gradients] for position in range(3)]
     sizes = [size for gradient in gradients for size in gradient.batch.batch_sizes or ()]
     grads = [gradient.grad for gradient in gradients]
-    torch.ops.tbe_inductor.submit.default(handle, tables, *vectors, sizes, grads, "[" + ",".join(calls) + "]")
+    torch.ops.tbe_inductor.submit.default(handle, tables, after, *vectors, sizes, grads, "[" + ",".join(calls) + "]")
 
 
 @torch.no_grad()
-def _submit_traced(items: Sequence[tuple[Tensor, _Share, PendingGradient, Sequence[Tensor]]]) -> None:
+def _submit_traced(items: Sequence[tuple[Tensor, _Share, PendingGradient, Sequence[Tensor], Any]]) -> None:
     """At the end of a pass that is being traced: one `submit` for each optimizer, with all that the pass has for it."""
     for handle in {id(item[0]): item[0] for item in items}.values():
-        _, shares, gradients, weights = zip(*(item for item in items if item[0] is handle), strict=True)
+        _, shares, gradients, weights, results = zip(*(item for item in items if item[0] is handle), strict=True)
         tables = []
         if engine.is_in_traced_step():
             pairs = (zip(share.tables, own, strict=True) for share, own in zip(shares, weights, strict=True))
             by_number = dict(itertools.chain.from_iterable(pairs))
             tables = [by_number[number] for number in training.written_numbers(gradients)]
-        _submit(handle, tables, gradients, [share.call for share in shares])
+        _submit(
+            handle,
+            tables,
+            [result for result in results if result is not None and tables],
+            gradients,
+            [share.call for share in shares],
+        )
 
 
 class _TableGrads(torch.autograd.Function):

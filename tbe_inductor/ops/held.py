@@ -345,14 +345,14 @@ HANDLERS: dict[Any, Callable[..., Any]] = {
 }
 
 
-def keep(spec: Spec, batch: Batch, grad: Tensor, dtypes: str) -> list[Tensor]:
+def keep(spec: Spec, batch: Batch, grad: Tensor, dtypes: str, *_: object) -> list[Tensor]:
     """Copies what it keeps: the caller may refill its ids before `step()`, and a graph reuses its buffers."""
     library.check_backward(spec, batch, grad)
     batch = Batch._make(vector.detach().clone() if isinstance(vector, Tensor) else vector for vector in batch)
     return hold(spec, batch, grad.detach().clone(memory_format=torch.contiguous_format), decode_dtypes(dtypes))
 
 
-def _fake(spec: Spec, batch: Batch, grad: Tensor, dtypes: str) -> list[Tensor]:
+def _fake(spec: Spec, batch: Batch, grad: Tensor, dtypes: str, *_: object) -> list[Tensor]:
     library.check_backward(spec, batch, grad)
     return [
         grad.new_empty(table.rows, table.dim, dtype=dtype, device=home(table.placement, grad.device))
@@ -361,8 +361,9 @@ def _fake(spec: Spec, batch: Batch, grad: Tensor, dtypes: str) -> list[Tensor]:
 
 
 # `table_grads`, whose results are held. A graph takes them for the dense tensors; see its lowering.
+# `after` is as for `submit`.
 table_grads = library.define_batched(
-    "held_table_grads(..., Tensor grad, str dtypes) -> Tensor[]", keep, _fake, on_host=True
+    "held_table_grads(..., Tensor grad, str dtypes, Tensor? after=None) -> Tensor[]", keep, _fake, on_host=True
 )
 add = library.define(
     "add_held(Tensor a, Tensor b) -> Tensor", operator.add, lambda a, _: torch.empty_like(a), on_host=True

@@ -82,12 +82,12 @@ def written_numbers(gradients: Sequence[PendingGradient]) -> list[int]:
     return sorted({number for number, table in pairs if number is not None and table.placement == "device"})
 
 
-def _fake_submit(handle: Tensor, tables: Sequence[Tensor], *arguments: Any) -> None:
+def _fake_submit(handle: Tensor, tables: Sequence[Tensor], after: object, *arguments: Any) -> None:
     for gradient in gradients_of(*arguments):
         check_backward(*gradient)
 
 
-def _submit(handle: Tensor, tables: Sequence[Tensor], *arguments: Any) -> None:
+def _submit(handle: Tensor, tables: Sequence[Tensor], after: object, *arguments: Any) -> None:
     receiver, gradients = backward_queue.named_by(handle), gradients_of(*arguments)
     for gradient in gradients:
         check_backward(*gradient)
@@ -140,10 +140,11 @@ def _standing_in(given: Sequence[Tensor], own: Sequence[Tensor]) -> Iterator[Non
 
 # Hands over lookups' gradients. They wait for the end of the backward pass; in a graph that has the whole pass, this
 # is its end, and `tables` are those that change here. A backward graph passes none: torch 2.11 forbids it to mutate a
-# Parameter, and 2.14 copies one under checkpointing.
+# Parameter, and 2.14 copies one under checkpointing. `after` are results that read the tables: Inductor would put them
+# off until they are needed, and copy the tables for them.
 submit = define(
-    "submit(Tensor(a!) handle, Tensor(b!)[] tables, Tensor[] indices, Tensor[] offsets, Tensor?[] per_sample_weights, "
-    "SymInt[] batch_sizes, Tensor[] grads, str calls) -> ()",
+    "submit(Tensor(a!) handle, Tensor(b!)[] tables, Tensor[] after, Tensor[] indices, Tensor[] offsets, "
+    "Tensor?[] per_sample_weights, SymInt[] batch_sizes, Tensor[] grads, str calls) -> ()",
     _submit,
     _fake_submit,
 )

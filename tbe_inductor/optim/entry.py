@@ -40,7 +40,7 @@ def optimize(
         inner = inner.optimizer
     if not isinstance(model, nn.Module) or not isinstance(inner, torch.optim.Optimizer):
         raise ArgumentTypeError(
-            f"optimize() takes an nn.Module and its optimizer, not {type(model).__name__} and {type(optimizer).__name__}."
+            f"optimize() takes a model and its optimizer, not {type(model).__name__} and {type(optimizer).__name__}."
         )
     check_choice("rows", rows, ("all", "touched"))
     if isinstance(inner, FusedOptimizer):

@@ -32,7 +32,7 @@ class Flags(NamedTuple):
     @staticmethod
     def of(group: Mapping[str, Any]) -> "Flags":
         names = ("maximize", "weight_decay", "decoupled_weight_decay", "momentum", "nesterov", "amsgrad", "centered")
-        return Flags(*(bool(group.get(name, 0) != 0) for name in names))
+        return Flags(*(True if group.get(name) else False for name in names))  # noqa: SIM210 (bool() stays symbolic)
 
 
 class Formula:

@@ -176,8 +176,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     @torch.compiler.disable
     def _zero_grad(self) -> None:
         self._norms = ()
-        for binding in self._tables.with_gradients():
-            binding.tables[0].weight.grad = None
+        self._tables.drop_gradients()
 
     @torch.compiler.disable
     @torch.no_grad()

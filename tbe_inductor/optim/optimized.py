@@ -12,6 +12,7 @@ from ..errors import CheckpointError
 from ..ops import held
 from ..runtime import bounds
 from . import formulas, traced, traced_torch
+from .ownership import groups_of
 from .replicas import refuse_fsdp
 from .torch_tables import TorchTables
 
@@ -36,7 +37,7 @@ class Optimized(torch.optim.Optimizer):
     @engine.only_inlined
     def zero_grad(self, set_to_none: bool = True) -> None:
         if traced.is_whole_step():
-            for group in self.param_groups:
+            for group in groups_of(self):
                 for parameter in group["params"]:
                     parameter.grad = None if set_to_none or parameter.grad is None else parameter.grad.zero_()
         else:

@@ -68,6 +68,11 @@ class TableBinding:
 Seat = TableBinding  # pickles of an optimizer may name it so
 
 
+def groups_of(optimizer: Any) -> list[dict[str, Any]]:
+    """For traced code. At `optimizer.param_groups` Dynamo would specialise on the rates, and rewrite the groups."""
+    return optimizer.__dict__["param_groups"]
+
+
 def as_list(modules: Any) -> list[Any]:
     return (
         list(modules)

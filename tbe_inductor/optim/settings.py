@@ -2,7 +2,6 @@
 
 import functools
 import numbers
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -89,7 +88,7 @@ def _is_number(value: object) -> bool:
 
 
 def is_valid(option: str, value: float) -> bool:
-    return option not in _LIMITS or (_LIMITS[option][0](value) and value <= sys.float_info.max)
+    return option not in _LIMITS or (_LIMITS[option][0](value) and value < 1e308)
 
 
 def _checked(option: str, value: float) -> float:

@@ -27,7 +27,7 @@ from ..runtime.update import Updater
 from ..spec import dtype_name
 from ..templates import RowType, Sweep
 from . import settings
-from .ownership import AnyTable, TableBinding, by_weight
+from .ownership import AnyTable, TableBinding, by_weight, groups_of
 from .replicas import refuse_replicas
 from .tracing import trace_rule
 
@@ -114,6 +114,10 @@ class OptimizerTables:
         grads = map(operator.attrgetter("grad"), self.weights())
         return list(itertools.compress(self.bindings, map(operator.is_not, grads, itertools.repeat(None))))
 
+    def drop_gradients(self) -> None:
+        for binding in self.with_gradients():
+            binding.tables[0].weight.grad = None
+
     def follow(self, leader: torch.optim.Optimizer) -> None:
         """From now on the rates rise and fall with that of the leader's first group."""
         first = leader.param_groups[0]
@@ -123,8 +127,8 @@ class OptimizerTables:
     def rate(self, position: int) -> Any:
         """Of a group. Dynamo traces this."""
         if self.leader is None or not self._rates[0] or position >= len(self._rates[1]):
-            return self.optimizer.param_groups[position]["lr"]
-        return self.leader.param_groups[0]["lr"] * (self._rates[1][position] / self._rates[0])
+            return groups_of(self.optimizer)[position]["lr"]
+        return groups_of(self.leader)[0]["lr"] * (self._rates[1][position] / self._rates[0])
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned:

@@ -165,7 +165,7 @@ class TorchTables:
         self.version += 1
 
     def hypers(self, numbers: Mapping[int, Sequence[Any]]) -> Tensor:
-        """For each table that is due, by its number: its group's numbers, and then the step that it is about to take."""
+        """For each table that is due: its group's numbers, and then the step that it is about to take."""
         width, counts = len(self.formula.options), [self.count_of(self.tables[n].weight) for n in numbers]  # type: ignore[union-attr]
         rows = [[float(value) for value in numbers.get(n, [0] * width)] + [1] for n in range(len(self.tables))]
         hypers = torch.tensor(rows, dtype=torch.float64, device="cpu").to(counts[0].device, non_blocking=True)

@@ -17,6 +17,7 @@ from ..ops.held import HeldGradient
 from ..ops.training import TracedStep, TracedTable
 from ..runtime.backward_queue import named_by
 from . import settings
+from .ownership import groups_of
 
 if TYPE_CHECKING:
     from .fused import FusedOptimizer
@@ -56,8 +57,8 @@ def step(optimizer: "FusedOptimizer") -> None:
     weights, state, seeds = tables.tensors(numbers)
     values = [
         value
-        for position, group in enumerate(optimizer.param_groups)
-        for value in _numbers({**group, "lr": tables.rate(position)}, optimizer._options)
+        for position, group in enumerate(groups_of(optimizer))
+        for value in _numbers(group, tables.rate(position), optimizer._options)
     ]
     hypers = torch.stack(as_tensors(values, weights[0].device if weights else torch.device("cpu")))
     grads = [due[number].grad for number in graded]
@@ -83,11 +84,11 @@ def guard(_: object) -> None:
     """Makes Dynamo specialise on a value."""
 
 
-def _numbers(group: dict[str, Any], options: tuple[str, ...]) -> list[Any]:
+def _numbers(group: dict[str, Any], rate: Any, options: tuple[str, ...]) -> list[Any]:
     """`settings.read(group).values`, of numbers that may be symbolic."""
     numbers = []
     for option in options:
-        value = group[option]
+        value = rate if option == "lr" else group[option]
         for item in value if isinstance(value, tuple | list) else [value]:
             if item is None or isinstance(item, bool | str):
                 guard(item)

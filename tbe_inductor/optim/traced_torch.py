@@ -14,23 +14,25 @@ from ..ops import held
 from ..ops.training import TracedStep, TracedTable
 from ..runtime.backward_queue import named_by
 from . import formulas, traced
+from .ownership import groups_of
 
 
 def can_trace(optimizer: Any) -> bool:
     """Not if a gradient has come from outside the graph, held or sparse."""
-    grads = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+    grads = [p.grad for group in groups_of(optimizer) for p in group["params"] if p.grad is not None]
     is_plain = not any(isinstance(grad, held.HeldGradient) or grad.is_sparse for grad in grads)
     return is_plain and optimizer._tbe.formula is not None and not hasattr(optimizer, "found_inf")
 
 
 @torch.no_grad()
 def step(optimizer: Any) -> None:
-    tables, groups = optimizer._tbe, optimizer.param_groups
+    tables, groups = optimizer._tbe, groups_of(optimizer)
     due = tuple(tuple(p.grad is not None for p in group["params"]) for group in groups)
-    for group in groups:
-        traced.guard((tuple(formulas.Flags.of(group)), group.get("alpha"), group.get("betas", (0, 0))[1]))
-    text, fused, dense = _prepare(tables.handle, due)
-    traced.guard(tables.version)
+    text, fused, dense, assumed = _prepare(tables.handle, due)
+    for now, then in zip(_assumptions(tables), assumed, strict=True):
+        # They are equal. This makes Dynamo guard on each, and unlike == leaves a float an input of the graph.
+        if now < float(then) - 1e-12 or now > float(then) + 1e-12:
+            raise AssertionError
 
     device = groups[0]["params"][0].device
     values = [traced.as_tensors(f.numbers(group), device) for f, group in zip(tables.formulas, groups, strict=True)]
@@ -59,9 +61,20 @@ def _step_dense(tables: Any, formula: formulas.Formula, parameter: Tensor, value
         tensor.copy_(getattr(state, name))
 
 
+def _assumptions(tables: Any) -> tuple[Any, ...]:
+    """What `_prepare` goes by, beyond the tensors. That includes the decay which sleeping rows are waiting for."""
+    groups = groups_of(tables.optimizer)
+    flags = [1 if flag else 0 for group in groups for flag in formulas.Flags.of(group)]
+    return (
+        tables.version,
+        *flags,
+        *(group["betas"][1] if "betas" in group else group.get("alpha", 0) for group in groups),
+    )
+
+
 @torch.compiler.assume_constant_result
 def _prepare(handle: Tensor, due: tuple[tuple[bool, ...], ...]) -> tuple[Any, ...]:
-    """The text of `update`, the group and number of each of its tables, and the group and position of all others."""
+    """`update`'s text, its tables' groups and numbers, other Parameters' groups and positions, and its assumptions."""
     tables = named_by(handle)
     optimizer, described, fused, dense = tables.optimizer, [], [], []
     tables.formulas = list(map(tables.formula_of, optimizer.param_groups))
@@ -92,4 +105,5 @@ def _prepare(handle: Tensor, due: tuple[tuple[bool, ...], ...]) -> tuple[Any, ..
             TracedTable(number, target.rule.key, target.first_hyper, False, sweep and sweep.rule.key, visits_all)
         )
     on_host = len({tables.tables[number].weight.device for _, number in fused}) > 1
-    return TracedStep(False, on_host, described, [number for _, number in fused]).text, tuple(fused), tuple(dense)
+    text = TracedStep(False, on_host, described, [number for _, number in fused]).text
+    return text, tuple(fused), tuple(dense), tuple(map(str, _assumptions(tables)))

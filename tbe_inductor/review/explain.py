@@ -15,7 +15,7 @@ from ..patterns.report import Report
 
 
 def explain(model: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
-    """Says what `backend="tbe"` batches in `model(*args, **kwargs)`, why it leaves the rest, and how tables are updated.
+    """Says what `backend="tbe"` batches in `model(*args, **kwargs)`, why it leaves the rest, and how it trains.
 
     It calls the model once, and restores its running statistics and the random state.
     """

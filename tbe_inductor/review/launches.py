@@ -66,7 +66,7 @@ class Launches:
         self._immediate.append(("table_grads", self._updating([PendingGradient(spec, batch, grad, ())], row_types)))
         return [grad.new_zeros((), dtype=dtype).expand(table.rows, table.dim) for table, dtype in tables]
 
-    def _held_table_grads(self, spec: Spec, batch: Batch, grad: Tensor, dtypes: str) -> list[Tensor]:
+    def _held_table_grads(self, spec: Spec, batch: Batch, grad: Tensor, dtypes: str, *_: object) -> list[Tensor]:
         owners = [self.owners.get(id(weight)) for weight in self._weights[spec]]
         pairs = zip(owners, decode_dtypes(dtypes), strict=True)
         self._held.append(
@@ -76,7 +76,7 @@ class Launches:
             grad.new_zeros((), dtype=dtype).expand(t.rows, t.dim) for t, dtype in library.trained_tables(spec, dtypes)
         ]
 
-    def _submit(self, handle: Tensor, _: object, *arguments: Any) -> None:
+    def _submit(self, handle: Tensor, tables: object, after: object, *arguments: Any) -> None:
         for gradient in training.gradients_of(*arguments):
             self._submitted.setdefault(named_by(handle), []).append(gradient)
 

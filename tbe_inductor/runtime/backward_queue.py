@@ -31,6 +31,8 @@ class Receiver(Protocol):
     def receive(self, gradients: Sequence[PendingGradient]) -> Callable[[], None]:
         """Does all that can fail, and returns what applies or keeps the gradients."""
 
+    def drop_gradients(self) -> None: ...
+
 
 class _Submitted(NamedTuple):
     receiver: Receiver
@@ -51,6 +53,11 @@ class _Pass:
         work, self.work, self.is_finished = self.work, {}, True
         for finish, items in work.items():
             finish(items)
+
+    def abandon(self) -> None:
+        for item in self.work.get(_finish, ()):
+            if not isinstance(item, _Submitted):
+                item.drop_gradients()
 
 
 _numbers = itertools.count(1)
@@ -103,7 +110,7 @@ def _current_pass() -> _Pass | None:
         if current is None or current.is_finished:
             current = _Pass()
             _passes[task] = weakref.ref(current, functools.partial(_passes.pop, task))
-            engine.at_end_of_pass(current.finish)
+            engine.at_end_of_pass(current.finish, current.abandon)
     return current
 
 

@@ -191,8 +191,8 @@ class Loop:
         self.finish()
 
 
-SMALL = """plain scheduled accumulate clip_norm clip_foreach clip_value scale overflow skip zero_in_place never_zero closure
-    some_inputs freeze change_decay resume""".split()
+SMALL = """plain scheduled accumulate clip_norm clip_foreach clip_value scale overflow skip zero_in_place never_zero
+    closure some_inputs freeze change_decay resume""".split()
 DENSE = "hook penalty edit functional_grad convert".split()
 
 

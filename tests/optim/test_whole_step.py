@@ -202,7 +202,7 @@ def test_a_scheduler_and_a_changed_option_take_effect():
         step(rig.draw(shortest=1))
         scheduler.step()
         rig.rules["a"][1]["lr"] = 0.1 * 0.5**number
-    assert step.counter.frame_count <= 2
+    assert step.counter.frame_count == 1
     rig.optimizer.param_groups[0]["max_norm"] = rig.rules["a"][1]["max_norm"] = 0.5
     step(rig.draw(shortest=1))
 
