@@ -20,7 +20,7 @@ from .run import Run
 from .workloads import STANDARD, Workload
 
 # The bottom and top MLPs of DLRM, as published for each data set.
-_MLPS = {"kaggle": ([13, 512, 256, 64, 16], [512, 256, 1]), "mlperf": ([13, 512, 256, 128], [1024, 1024, 512, 256, 1])}
+MLPS = {"kaggle": ([13, 512, 256, 64, 16], [512, 256, 1]), "mlperf": ([13, 512, 256, 128], [1024, 1024, 512, 256, 1])}
 _FLOAT32 = SCENARIOS["float32"]
 
 
@@ -66,7 +66,7 @@ class WholeModel(Contender):
 
 def in_dlrm(loop: Contender, name: str, workload: Workload, device: torch.device) -> Contender:
     embeddings: Any = getattr(loop.forward, "_orig_mod", loop.forward)
-    model = DLRM(embeddings, workload, *_MLPS[name]).to(device)
+    model = DLRM(embeddings, workload, *MLPS[name]).to(device)
     dense = torch.rand(workload.batch_size, 13, device=device)
     return WholeModel(
         **{
@@ -89,7 +89,7 @@ def compare(name: str, device: torch.device, rounds: int) -> dict[str, dict[str,
     run.contenders = [run.contenders[1], batched]
     run.verify()
     times = {task: milliseconds(run, task, rounds) for task in ("lookup", "step")}
-    if name in _MLPS:
+    if name in MLPS:
         run.contenders = [batched, *(stock_loop(workload, device, backend) for backend in (None, "inductor"))]
         run.verify()
         times["embedding step"] = milliseconds(run, "step", rounds)

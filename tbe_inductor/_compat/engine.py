@@ -1,5 +1,6 @@
 """The private APIs of the autograd engine and of compiled autograd."""
 
+import functools
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch._dynamo import compiled_autograd
+from torch._dynamo.variables import ConstantVariable, TensorVariable
 from torch._subclasses.fake_tensor import is_fake as is_fake
 from torch.fx import traceback
 
@@ -100,6 +102,22 @@ def is_shared(grad: Any) -> bool:
 def traces_backward() -> bool:
     """Whether Dynamo puts `backward()` into its graph."""
     return getattr(torch._dynamo.config, "trace_autograd_ops", False)
+
+
+@functools.cache
+def mend_traced_grads() -> None:
+    """Lets a traced `backward()` follow a traced `zero_grad()`.
+
+    Dynamo (2.14) would take its one shared None to come from that `.grad`, in this compilation and all later ones.
+    """
+    read = getattr(TensorVariable, "method_attr_grad", None)
+
+    def read_a_copy(*args: Any) -> Any:
+        found = read(*args)  # type: ignore[misc]
+        return found.clone() if type(found) is ConstantVariable else found
+
+    if read:
+        TensorVariable.method_attr_grad = read_a_copy  # type: ignore[method-assign, assignment]
 
 
 def is_in_traced_step() -> bool:

@@ -172,6 +172,8 @@ class _Lookup(torch.autograd.Function):
             )
         is_traced = torch.compiler.is_dynamo_compiling()
         is_plain = not is_traced and direct and _compat.is_plain_call(grad) and not _compat.is_lazy(grad)
+        if not is_traced and not is_plain and engine.traces_backward():
+            engine.mend_traced_grads()
         sources = (grad, per_sample_weights, *ctx.inputs) if torch.is_grad_enabled() else ()
         if sources and grads[0] is not None:
             grads[0] = _NoDoubleBackward.apply(grads[0], *sources)

@@ -3,7 +3,6 @@
 Torch's own `step` breaks the graph on purpose, so dense parameters go through our formulas too.
 """
 
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -51,11 +50,19 @@ def step(optimizer: Any) -> None:
         traced.step(companion)
 
 
+class _Values:
+    """Dynamo cannot construct a SimpleNamespace."""
+
+    def __init__(self, values: dict[str, Tensor]) -> None:
+        for name, value in values.items():
+            setattr(self, name, value)
+
+
 def _step_dense(tables: Any, formula: formulas.Formula, parameter: Tensor, values: list[Tensor]) -> None:
     count = tables.count_of(parameter).add_(1).double()
-    hyper = SimpleNamespace(**dict(zip(formula.options, values, strict=True)), step=count)
+    hyper = _Values(dict(zip((*formula.options, "step"), (*values, count), strict=True)))
     old = {name: tables.optimizer.state[parameter][name] for name in formula.state()}
-    state = SimpleNamespace(**old)
+    state = _Values(old)
     parameter.copy_(formula.update(parameter, parameter.grad, state, hyper))  # type: ignore[arg-type]
     for name, tensor in old.items():
         tensor.copy_(getattr(state, name))
