@@ -1,13 +1,14 @@
 """Predicts whether a user rates a movie 4 or more, from the user, the movie, and the user's history.
 
 The data is MovieLens, by GroupLens Research: https://grouplens.org/datasets/movielens/. The model is trained twice
-from the same start, on stock PyTorch modules and, compiled, on tbe-inductor. The second is then quantised and pruned
-for serving.
+from the same start: on stock PyTorch, and on tbe-inductor with the whole step as one graph. The second is then
+quantised and pruned for serving.
 """
 
 import argparse
 import copy
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -18,8 +19,9 @@ from tqdm import tqdm
 import tbe_inductor as tbe
 from tbe_inductor.demo import auc
 
-DIM, HISTORY, BATCH_SIZE, LR = 32, 50, 512, 0.02
+DIM, HISTORY, BATCH_SIZE, LR, DENSE_LR = 32, 50, 512, 0.02, 2e-3
 Features = dict[str, tuple[Tensor, Tensor]]
+Step = Callable[[Features, Tensor], None]
 
 
 class Data:
@@ -88,16 +90,19 @@ class Head(nn.Module):
         return self.layers(torch.cat([pooled, movie * history], dim=1)).squeeze(1)
 
 
-def fit(name: str, model: nn.Module, sparse: torch.optim.Optimizer, data: Data, batches: list[Tensor]) -> float:
-    """Trains `model`, and returns its AUC on the held-out ratings."""
-    owned = set(sparse.param_groups[0]["params"])
-    dense = torch.optim.Adam([p for p in model.parameters() if p not in owned], lr=2e-3)
-    for rows in tqdm(batches, desc=name, unit="batch"):
-        nn.functional.binary_cross_entropy_with_logits(model(data.features(rows)), data.label[rows]).backward()
-        for optimizer in (sparse, dense):
+def training_step(model: nn.Module, *optimizers: torch.optim.Optimizer) -> Step:
+    def step(features: Features, labels: Tensor) -> None:
+        nn.functional.binary_cross_entropy_with_logits(model(features), labels).backward()
+        for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
-    return evaluate(model, data)
+
+    return step
+
+
+def fit(name: str, step: Step, data: Data, batches: list[Tensor]) -> None:
+    for rows in tqdm(batches, desc=name, unit="batch"):
+        step(data.features(rows), data.label[rows])
 
 
 @torch.no_grad()
@@ -135,17 +140,19 @@ def main() -> None:
     epochs = [data.train[torch.randperm(len(data.train), generator=generator)] for _ in range(args.epochs)]
     batches = [rows for epoch in epochs for rows in epoch.split(BATCH_SIZE)]
 
-    fused, head = Fused(data), Head()
-    stock = Stock(fused.bags.table_weights())
-    stock_optimizer = StockRowwiseAdagrad(stock.parameters(), {"lr": LR})
-    stock_auc = fit("stock PyTorch", nn.Sequential(stock, copy.deepcopy(head)), stock_optimizer, data, batches)
+    model = nn.Sequential(fused := Fused(data), Head())
+    stock = nn.Sequential(Stock(fused.bags.table_weights()), copy.deepcopy(model[1]))
+    pair = StockRowwiseAdagrad(stock[0].parameters(), {"lr": LR}), torch.optim.Adam(stock[1].parameters(), DENSE_LR)
+    fit("stock PyTorch", training_step(stock, *pair), data, batches)
 
-    model, optimizer = nn.Sequential(fused, head), tbe.optim.RowwiseAdagrad(fused, lr=LR)
-    model.compile(fullgraph=True, dynamic=True)
-    tbe_auc = fit("tbe-inductor", model, optimizer, data, batches)
-    serve(model, optimizer, data)
-    print(f"stock PyTorch AUC {stock_auc:.4f}")
-    print(f"test AUC {tbe_auc:.4f}")
+    rowwise = tbe.optim.RowwiseAdagrad(model, lr=LR)
+    optimizer = torch.optim.Adam(tbe.dense_parameters(model), DENSE_LR)
+    tbe.optimize(model, optimizer)  # it now steps `rowwise` too
+    torch._dynamo.config.trace_autograd_ops = True
+    fit("tbe-inductor", torch.compile(training_step(model, optimizer), fullgraph=True, dynamic=True), data, batches)
+    serve(model, rowwise, data)
+    print(f"stock PyTorch AUC {evaluate(stock, data):.4f}")
+    print(f"test AUC {evaluate(model, data):.4f}")
 
 
 if __name__ == "__main__":

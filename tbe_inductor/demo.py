@@ -1,20 +1,23 @@
-"""`python -m tbe_inductor demo`: a small DLRM on synthetic clicks, beside the same model on `nn.EmbeddingBag`."""
+"""`python -m tbe_inductor demo`: a small DLRM of stock modules on synthetic clicks, with `tbe.optimize` and without."""
 
+import copy
 import dataclasses
-import itertools
+import functools
 import statistics
 import time
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from . import EmbeddingBags, Table, dense_parameters, optim
+from . import optimize
+from ._compat import engine
 from .runtime.loader import require_cpp_toolchain
 
 ROWS = (200_000, 200_000, 100_000, 50_000, 10_000, 1_000, 100, 10)
 LENGTHS = (40, 20, 10, 10, 5, 2, 1, 1)
-DIM, DENSE, BATCH_SIZE = 32, 8, 1024
+DIM, DENSE, BATCH_SIZE, LR = 32, 8, 1024, 3e-3
 
 
 @dataclasses.dataclass
@@ -44,37 +47,18 @@ class Audience:
         return Clicks(dense.to(self.device), [bags.to(self.device) for bags in ids], labels.to(self.device))
 
 
-class Batched(nn.Module):
+class DLRM(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.bags = EmbeddingBags([Table(rows, DIM) for rows in ROWS])
-
-    def forward(self, ids: list[Tensor]) -> Tensor:
-        features = {str(t): (bags.flatten(), torch.full_like(bags[:, 0], bags.shape[1])) for t, bags in enumerate(ids)}
-        return self.bags(*self.bags.pack(features))
-
-
-class Loop(nn.Module):
-    def __init__(self, weights: list[Tensor]) -> None:
-        super().__init__()
-        copies = [weight.detach().clone() for weight in weights]
-        self.bags = nn.ModuleList(nn.EmbeddingBag(len(w), DIM, mode="sum", sparse=True, _weight=w) for w in copies)
-
-    def forward(self, ids: list[Tensor]) -> Tensor:
-        return torch.cat([bag(bags) for bag, bags in zip(self.bags, ids, strict=True)], dim=1)
-
-
-class DLRM(nn.Module):
-    def __init__(self, embeddings: nn.Module) -> None:
-        super().__init__()
-        torch.manual_seed(0)
-        self.embeddings = embeddings
+        self.bags = nn.ModuleList(nn.EmbeddingBag(rows, DIM, mode="sum") for rows in ROWS)
+        for weight in self.bags.parameters():
+            nn.init.uniform_(weight, -(len(weight) ** -0.5), len(weight) ** -0.5)
         self.bottom = nn.Sequential(nn.Linear(DENSE, 32), nn.ReLU(), nn.Linear(32, DIM))
         self.top = nn.Sequential(nn.Linear(DIM + (len(ROWS) + 1) ** 2, 64), nn.ReLU(), nn.Linear(64, 1))
 
     def forward(self, dense: Tensor, ids: list[Tensor]) -> Tensor:
-        bottom = self.bottom(dense)
-        vectors = torch.cat([bottom, self.embeddings(ids)], dim=1).unflatten(1, (-1, DIM))
+        bottom, pooled = self.bottom(dense), [bag(own) for bag, own in zip(self.bags, ids, strict=True)]
+        vectors = torch.cat([bottom, *pooled], dim=1).unflatten(1, (-1, DIM))
         return self.top(torch.cat([bottom, (vectors @ vectors.mT).flatten(1)], dim=1)).squeeze(1)
 
 
@@ -85,15 +69,17 @@ def auc(scores: Tensor, labels: Tensor) -> float:
     return float(beaten.double().mean()) / (2 * len(negatives))
 
 
-def train_step(model: nn.Module, optimizers: list[torch.optim.Optimizer], clicks: Clicks) -> float:
-    """Returns the seconds that it took."""
-    start = time.perf_counter()
+def train_step(model: nn.Module, optimizer: torch.optim.Optimizer, clicks: Clicks) -> Tensor:
+    optimizer.zero_grad()
     loss = nn.functional.binary_cross_entropy_with_logits(model(clicks.dense, clicks.ids), clicks.labels)
     loss.backward()
-    for optimizer in optimizers:
-        optimizer.step()
-        optimizer.zero_grad()
-    loss.item()  # waits for a GPU
+    optimizer.step()
+    return loss.detach()
+
+
+def seconds(step: Callable[[Clicks], Tensor], clicks: Clicks) -> float:
+    start = time.perf_counter()
+    step(clicks).item()  # waits for a GPU
     return time.perf_counter() - start
 
 
@@ -101,29 +87,27 @@ def main(steps: int) -> None:
     require_cpp_toolchain()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     torch.manual_seed(0)
-    audience, batched = Audience(device), Batched()
-    loop = Loop(batched.bags.table_weights())
-    ours, stock = DLRM(batched).to(device), DLRM(loop).to(device)
-    optimizers = [optim.RowwiseAdagrad(ours, lr=0.02), torch.optim.Adam(dense_parameters(ours), lr=3e-3)]
-    stock_dense = itertools.chain(stock.bottom.parameters(), stock.top.parameters())
-    # SGD is the loop's fastest step, so that is the one to time against.
-    stock_optimizers = [torch.optim.SGD(loop.parameters(), lr=1.0), torch.optim.Adam(stock_dense, lr=3e-3)]
+    audience, stock = Audience(device), DLRM().to(device)
+    ours = copy.deepcopy(stock)
+    # fused=True is torch's fastest Adam.
+    stock_step = functools.partial(train_step, stock, torch.optim.Adam(stock.parameters(), LR, fused=True))
+    optimizer = optimize(ours, torch.optim.Adam(ours.parameters(), LR))
+    our_step = functools.partial(torch.compile(train_step, backend="tbe", fullgraph=True), ours, optimizer)
 
     print(f"DLRM with {len(ROWS)} tables, {sum(ROWS):,} rows and {sum(LENGTHS)} ids a sample, on {device.type}.")
-    print("Compiling; the first time takes about a minute.", flush=True)
-    compiled = torch.compile(ours, fullgraph=True)
-    train_step(compiled, optimizers, audience.draw(BATCH_SIZE))  # type: ignore[arg-type]
-
-    our_times, stock_times = [], []
-    for step in tqdm(range(steps), desc="training", unit="step"):
-        clicks = audience.draw(BATCH_SIZE)
-        our_times.append(train_step(compiled, optimizers, clicks))  # type: ignore[arg-type]
-        if step % 5 == 0:
-            stock_times.append(train_step(stock, stock_optimizers, clicks))
+    print("Compiling its whole training step as one graph; the first time takes about a minute.", flush=True)
+    times = []
+    with engine.tracing_backward():
+        for _ in tqdm(range(steps), desc="training", unit="step"):
+            clicks = audience.draw(BATCH_SIZE)
+            times.append((seconds(stock_step, clicks), seconds(our_step, clicks)))
 
     held_out = audience.draw(20 * BATCH_SIZE)
     with torch.no_grad():
-        print(f"held-out AUC {auc(ours(held_out.dense, held_out.ids), held_out.labels):.4f}")
-    our_time, stock_time = statistics.median(our_times), statistics.median(stock_times)
-    print(f"nn.EmbeddingBag loop, sparse SGD: {stock_time * 1e3:6.1f} ms a step")
-    print(f"tbe-inductor, rowwise Adagrad:    {our_time * 1e3:6.1f} ms a step, {stock_time / our_time:.1f}x the speed")
+        stock_auc, our_auc = (auc(model(held_out.dense, held_out.ids), held_out.labels) for model in (stock, ours))
+    stock_time, our_time = map(statistics.median, zip(*times, strict=True))
+    print(f"nn.EmbeddingBag loop, fused Adam: held-out AUC {stock_auc:.4f}, {stock_time * 1e3:6.1f} ms a step")
+    print(
+        f"the same with tbe.optimize:       held-out AUC {our_auc:.4f}, {our_time * 1e3:6.1f} ms a step, "
+        f"{stock_time / our_time:.1f}x the speed"
+    )

@@ -28,8 +28,9 @@ def python(*arguments):
 def test_the_demo_learns():
     pytest.importorskip("tqdm")
     output = python("-m", "tbe_inductor", "demo", "--steps", 100)
-    assert float(re.search(r"held-out AUC (\S+)", output)[1]) > 0.75
-    assert "nn.EmbeddingBag loop" in output
+    stock, ours = map(float, re.findall(r"held-out AUC ([\d.]+)", output))
+    assert ours > 0.75
+    assert abs(ours - stock) < 0.002
 
 
 @pytest.mark.skipif(not MOVIELENS.exists(), reason="needs the MovieLens data")

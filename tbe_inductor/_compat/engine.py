@@ -104,6 +104,11 @@ def traces_backward() -> bool:
     return getattr(torch._dynamo.config, "trace_autograd_ops", False)
 
 
+def tracing_backward() -> Any:
+    """A context in which Dynamo traces `backward()`."""
+    return torch._dynamo.config.patch(trace_autograd_ops=True)
+
+
 @functools.cache
 def mend_traced_grads() -> None:
     """Lets a traced `backward()` follow a traced `zero_grad()`.
