@@ -1,4 +1,4 @@
-"""Refuses to train a table that DDP or FSDP holds. They average `.grad`, and a fused update never makes one."""
+"""Refuses a fused update where ranks would drift apart: under FSDP, and for `tbe.optim` under DDP too."""
 
 import weakref
 from collections.abc import Sequence
@@ -44,5 +44,5 @@ def _refuse(tables: Sequence[AnyTable], wrapper: str) -> None:
             f"The tables {[table.name for table in tables]} have a fused optimizer and are under {wrapper}, so each "
             "rank would update them from its own batch alone. No table was changed. Shard them with TorchRec and "
             "tbe_inductor.interop.torchrec.EmbeddingBagCollectionSharder (or EmbeddingCollectionSharder), or "
-            "exclude= them and train them with torch.optim."
+            "exclude= them and train them with torch.optim. tbe.optimize() fuses a torch.optim optimizer under DDP."
         )

@@ -1,5 +1,6 @@
 """The CUDA output code of our ops, executed against the oracle."""
 
+import copy
 import re
 
 import pytest
@@ -11,8 +12,10 @@ from tbe_inductor import errors, patterns
 from tbe_inductor.runtime import bounds
 
 from .. import oracle
+from ..optim.test_optimize import OPTIMIZERS
 from ..rig import Rig, as_numpy, assert_close, assert_same_bits, our_python, snapshot
 from ..serving.rig import Served
+from ..test_programs import MOVIELENS, ROOT
 from .cpp import check_syntax
 from .output_code import calls, partitions
 
@@ -121,6 +124,56 @@ def test_a_dlrms_whole_step_is_one_partition(gpu, stock):
     (code,) = gpu.codes
     assert (partitions(code), gpu.syncs) == (1, [])
     assert "empty_strided_cuda((9, 4)" not in code
+
+
+def follows_the_cpu(gpu, ours, theirs, batches):
+    """Of two steps. Returns the one graph's code."""
+    compiled = gpu.compile(ours, mode="reduce-overhead", before=batch_lookups)
+    for number, batch in enumerate(batches):
+        with torch._dynamo.config.patch(trace_autograd_ops=True), our_python() as called:
+            compiled(*batch)
+        theirs(*batch)
+        assert number < 2 or not called
+    assert (partitions(gpu.codes[-1]), gpu.syncs) == (1, [])
+    return gpu.codes[-1]
+
+
+@pytest.mark.parametrize("name", ["Adam", "AdamW"])
+def test_a_whole_step_under_optimize_moves_the_rows_that_torch_moves(gpu, name):
+    def training(model, line):
+        optimizer = OPTIMIZERS[name](model.parameters())
+        optimizer = tbe.optimize(model, optimizer) if line else optimizer
+
+        def step(*batch):
+            optimizer.zero_grad()
+            model(*batch).backward()
+            optimizer.step()
+
+        return step
+
+    twin = copy.deepcopy(model := DLRM(stock=True))
+    batches = [(torch.randn(B, 5), torch.randint(2, (2, B, 3)) + B - 4) for B in (7, 11, 6, 8)]
+    code = follows_the_cpu(gpu, training(model, True), training(twin, False), batches)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=2e-4, atol=2e-4)
+    assert "sweep_kernel(" in code
+    assert "empty_strided_cuda((9, 4)" not in code
+
+
+@pytest.mark.skipif(not MOVIELENS.exists(), reason="needs the MovieLens data")
+def test_the_movielens_model_gives_the_numbers_of_the_cpu(gpu, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    movielens = pytest.importorskip("movielens")
+
+    def training(model):
+        tbe.optim.RowwiseAdagrad(model, lr=movielens.LR)
+        optimizer = torch.optim.Adam(tbe.dense_parameters(model), movielens.DENSE_LR)
+        return movielens.training_step(model, tbe.optimize(model, optimizer))
+
+    data = movielens.Data(movielens.read_ratings(MOVIELENS), torch.manual_seed(0))
+    twin = copy.deepcopy(model := nn.Sequential(movielens.Fused(data), movielens.Head()))
+    batches = [(data.features(rows), data.label[rows]) for rows in data.train[:100].split([24, 20, 30, 26])]
+    follows_the_cpu(gpu, training(model), training(twin), batches)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=1e-4, atol=1e-4)
 
 
 def test_a_whole_step_merges_repeated_calls(gpu):

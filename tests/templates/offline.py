@@ -49,6 +49,13 @@ def clipped():
     rig.optimizer.clip_grad_norm_(1.0)
 
 
+def optimized():
+    rig = Rig(tables=[tbe.Table(9, 128)])
+    optimizer = tbe.optimize(rig.module, torch.optim.Adam(rig.module.parameters()))
+    step(rig)
+    optimizer.step()
+
+
 def cached():
     step(Rig(tables=[tbe.Table(9, 128, placement="cached")]).attach())
 
@@ -72,7 +79,7 @@ def requantised():
 
 
 if __name__ == "__main__":
-    cases = (plain, narrow, odd, everything, clipped, cached, fp8, coded, requantised)
+    cases = (plain, narrow, odd, everything, clipped, optimized, cached, fp8, coded, requantised)
     architecture, *names = sys.argv[1:]
     chosen = [case for case in cases if not names or case.__name__ in names]
     print(json.dumps({case.__name__: compile_for(architecture, case) for case in chosen}))

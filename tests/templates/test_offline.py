@@ -29,7 +29,7 @@ def cases(target):
 def test_every_kernel_compiles_and_has_no_float_atomic(cases):
     usages = [usage for usages in cases.values() for usage in usages]
     names = {usage.kernel.removesuffix("_kernel") for usage in usages} - {"weight_grad", "locate_bags"}
-    assert names == {
+    assert names - {"begin_sweep", "sweep"} == {
         "lookup",
         "collect",
         "mark_runs",
@@ -40,6 +40,7 @@ def test_every_kernel_compiles_and_has_no_float_atomic(cases):
         "list_uses",
         "admit",
     }
+    assert ("sweep" in names) == ("optimized" in cases)
     assert all(usage.registers and not usage.float_atomics for usage in usages)
 
 
@@ -54,9 +55,9 @@ def test_twelve_warps_of_a_plain_lookup_or_update_fit_on_a_multiprocessor(cases)
 
 def test_rows_are_loaded_16_bytes_at_a_time_where_their_width_allows(cases, target):
     """Integer rows do not allow it: they follow a header of 4 bytes."""
-    expected = {"plain": 16, "narrow": 16, "clipped": 16, "cached": 16, "fp8": 16, "odd": 4}
+    expected = {"plain": 16, "narrow": 16, "clipped": 16, "optimized": 16, "cached": 16, "fp8": 16, "odd": 4}
     amd = target == ["gfx942"]
-    readers = {"lookup_kernel", "weight_grad_kernel", "update_kernel"}
+    readers = {"lookup_kernel", "weight_grad_kernel", "update_kernel", "sweep_kernel"}
     readers |= set() if amd else {"sum_chunks_kernel"}  # it reads only gradients, which Triton 3.6 loads singly there
     for case in cases.keys() & expected:
         widths = {usage.load_bytes for usage in cases[case] if usage.kernel in readers}

@@ -24,6 +24,12 @@ def full():
     return rig.attach("Adam", max_gradient=1.0).module, rig.draw(weighted=True, batch_sizes=[[1, 2]])
 
 
+def optimized():
+    rig = Rig(tables=[tbe.Table(9, 16)])
+    tbe.optimize(rig.module, torch.optim.Adam(rig.module.parameters()))
+    return rig.module, rig.draw()
+
+
 def unpooled():
     rig = Rig(tables=[tbe.Table(9, 64)], pooled=False, bounds_check="ignore")
     return rig.module.requires_grad_(False), rig.draw()
@@ -42,7 +48,7 @@ def cached():
 
 
 @pytest.mark.parametrize(("target", "suffix"), [("cpu", "cpp"), ("cuda", "py")])
-@pytest.mark.parametrize("case", [plain, full, unpooled, quantised, cached])
+@pytest.mark.parametrize("case", [plain, full, optimized, unpooled, quantised, cached])
 def test_generated_source(case, target, suffix):
     (module, call), path = case(), SNAPSHOTS / f"{case.__name__}.{suffix}.expect"
     batch, keywords = (
