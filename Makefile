@@ -4,7 +4,7 @@ VENV ?= .venv
 TORCH ?= torch>=2.11,<2.15
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-oldest benchmark benchmark-sharded gpu compiler
+.PHONY: demo test test-oldest test-recbole benchmark benchmark-sharded gpu compiler
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m tbe_inductor demo
@@ -20,6 +20,12 @@ test: $(VENV)/.installed-test $(VENV)/.installed-torchrec
 test-oldest:
 	$(MAKE) VENV=.venv-oldest TORCH='torch==2.11.*' .venv-oldest/.installed-test
 	.venv-oldest/bin/pytest -n 2 --dist loadfile
+
+# RecBole's models under its own Trainer. It needs a NumPy and a SciPy that are too old for the other environments.
+test-recbole:
+	$(MAKE) VENV=.venv-recbole .venv-recbole/.installed-recbole
+	.venv-recbole/bin/python -c 'import recbole.trainer'
+	.venv-recbole/bin/pytest tests/trainers/test_recbole.py
 
 benchmark: $(VENV)/.installed-fbgemm
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -43,6 +49,14 @@ $(VENV)/.installed: pyproject.toml | compiler
 # TorchRec asks for the CUDA build of FBGEMM, which would overwrite the CPU build. Both are for Linux only.
 $(VENV)/.installed-torchrec: $(VENV)/.installed-torchrec-cpu
 	if [ "$$(uname)" = Linux ]; then $(BIN)/pip install --no-deps torchrec==1.9.2; fi
+	touch $@
+
+# RecBole uses np.float_, and its LightGCN a private method that SciPy 1.13 dropped. It asks for Ray and Plotly too,
+# which its Trainer does not import.
+$(VENV)/.installed-recbole: $(VENV)/.installed
+	$(BIN)/pip install 'numpy<2' 'scipy<1.13' 'pandas<3' colorama colorlog psutil pytest pyyaml scikit-learn \
+		tensorboard texttable thop
+	$(BIN)/pip install --no-deps recbole==1.2.1
 	touch $@
 
 $(VENV)/.installed-%: $(VENV)/.installed
