@@ -47,10 +47,11 @@ class Program:
         torch.manual_seed(0)
         self.workload, self.device, self.generator = workload, device, torch.Generator().manual_seed(0)
         self.loop: Any = contenders.loop(workload, SCENARIOS["float32"], device)
-        for layer in self.loop.forward.layers:
+        bags: Any = self.loop.forward
+        for layer in bags.layers:
             layer.sparse = sparse
             layer.weight.detach().uniform_(-0.01, 0.01)
-        self.model: nn.Module = DLRM(self.loop.forward, workload, *mlps).to(device) if mlps else self.loop.forward
+        self.model: nn.Module = DLRM(bags, workload, *mlps).to(device) if mlps else bags
         self.dense = [torch.rand(workload.batch_size, 13, device=device)] if mlps else []
         self.grad = torch.randn(workload.batch_size, 1 if mlps else sum(workload.dims), device=device)
 

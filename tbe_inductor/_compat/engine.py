@@ -70,7 +70,7 @@ def listed(leaves: Sequence[torch.Tensor]) -> list[bool] | None:
     """Which of `leaves` are among the `inputs` of the running `backward()`. None if it was given none."""
     if torch.autograd._is_checkpoint_valid() or not isinstance(current_pass(), int):
         return None
-    runs = torch._C._will_engine_execute_node  # type: ignore[attr-defined]
+    runs = torch._C._will_engine_execute_node
     try:
         pending, accumulates = [torch._C._current_autograd_node()], False
         while pending and not accumulates:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -22,9 +23,10 @@ class SweepPlan:
         for source, own in by_type.items():
             rows = [launcher.constant(t.weight.shape[0]) for t in own]
             starts = [0, *itertools.accumulate(-(-count // source.rows_per_block) for count in rows)]
+            weights: list[Any] = [Address(target.weight) for target in own]
             records = [
-                [*SweepRecord(Address(target.weight), count, target.first_hyper, start), *map(Address, target.state)]
-                for target, count, start in zip(own, rows, starts, strict=False)
+                [*SweepRecord(weight, count, target.first_hyper, start), *map(Address, target.state)]
+                for target, weight, count, start in zip(own, weights, rows, starts, strict=False)
             ]
             written = [buffer for target in own for buffer in target.written]
             arguments = {"tables": launcher.records(records, lasting=True), "count": len(own), "blocks": starts[-1]}

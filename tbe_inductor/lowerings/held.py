@@ -10,7 +10,7 @@
 import dataclasses
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import fx
@@ -47,11 +47,11 @@ def _(*args: Any) -> list[Any]:
     node, (spec, batch, grad, text) = V.graph.current_node, library.parse(args[:7])
     dtypes, uses = decode_dtypes(text), _uses(node.graph)
     tables = [i for i, dtype in enumerate(dtypes) if dtype]
-    wanted = {tables[user.args[1]]: uses[user] for user in node.users}
+    wanted = {tables[cast(int, user.args[1])]: uses[user] for user in node.users}
     results: dict[int, Any] = {}
     if "update" in wanted.values():
         # The update reads them later, and Inductor takes this op for their last reader.
-        kept = fx.node.map_arg((*node.args[:3], node.args[5]), lambda source: _intact(source, node))
+        kept: Any = fx.node.map_arg((*node.args[:3], node.args[5]), lambda source: _intact(source, node))
         batch, grad = Batch(kept[0], kept[1], kept[2], batch.batch_sizes), kept[3]
         results.update({i: Terms([Unmade(spec, batch, grad, i)]) for i, use in wanted.items() if use == "update"})
     for use, lower in (
@@ -90,7 +90,7 @@ def _uses(graph: fx.Graph) -> dict[fx.Node, str]:
     dense = {
         node for node in groups if any(u.op != "output" and u.target is not training.update for u in readers[node])
     }
-    native = set()
+    native: set[fx.Node] = set()
     for update in graph.find_nodes(op="call_function", target=training.update):
         arguments = graphs.named_arguments(training.update, update.args, update.kwargs)
         is_alone = all(readers.get(grad) == {update} for grad in arguments["grads"])

@@ -25,12 +25,13 @@ _OPTIONS = ("weight", "mode", "padding_idx", "max_norm", "scale_grad_by_freq", "
 
 def unsupported(module: Stock, for_training: bool = True) -> str | None:
     """What keeps our kernels from serving this module, if anything does."""
+    shape = tuple(module.weight.shape)  # FSDP flattens it between calls
     reasons = {
         'mode="max"': getattr(module, "mode", None) == "max",
         "max_norm": module.max_norm is not None,
         "scale_grad_by_freq": module.scale_grad_by_freq and for_training,
         f"{module.weight.dtype} rows": module.weight.dtype not in FLOAT_DTYPES,
-        f"shape {tuple(module.weight.shape)}": not module.weight.numel() or module.weight.shape[-1] > MAX_DIM,
+        f"shape {shape}": len(shape) != 2 or not all(shape) or shape[1] > MAX_DIM,
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
 

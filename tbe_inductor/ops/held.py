@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from .. import _compat
+from .._compat import engine
 from ..errors import SlowPathWarning
 from ..launch import PendingGradient
 from ..memory import home
@@ -75,7 +76,8 @@ class HeldGradient(Tensor):
         return content.full
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    @engine.only_inlined  # the op may have been called from a compiled function, at a graph break
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if op in HANDLERS and (result := HANDLERS[op](*args, **kwargs)) is not NotImplemented:
             return result
@@ -94,7 +96,7 @@ class HeldGradient(Tensor):
     def layout(self) -> torch.layout:  # type: ignore[override]
         return torch.sparse_coo if self.content.is_sparse else torch.strided
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self.detach()
 
@@ -102,10 +104,10 @@ class HeldGradient(Tensor):
     def data(self, value: Tensor) -> None:
         if (value.dtype, value.device) != (self.dtype, self.device):
             Tensor.data.__set__(self, HeldGradient(self.content, value.dtype, value.device))  # type: ignore[attr-defined]
-        is_held = isinstance(value, HeldGradient)
-        self.content = (
-            value.content if is_held else Content(self.content.table, value.is_sparse, (), value, "its .data was set")
-        )  # type: ignore[attr-defined]
+        if isinstance(value, HeldGradient):
+            self.content = value.content
+        else:
+            self.content = Content(self.content.table, value.is_sparse, (), value, "its .data was set")
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.clone().ordinary("") if is_small(self) else self.content.full)  # type: ignore[attr-defined]

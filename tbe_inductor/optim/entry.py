@@ -20,7 +20,7 @@ from .fused import FusedOptimizer
 from .optimized import Optimized, subclass
 from .ownership import AnyTable, TableBinding, find_tables
 from .replicas import refuse_fsdp
-from .torch_tables import TorchTable, TorchTables
+from .torch_tables import Group, TorchTable, TorchTables
 
 
 def optimize(
@@ -115,7 +115,7 @@ def describe_updates(model: nn.Module) -> dict[str, str]:
 
 def _describe(table: TorchTable) -> str:
     tables, name = table.optimizer._tbe, type(table.optimizer).__name__
-    group = next((g for g in table.optimizer.param_groups if any(p is table.weight for p in g["params"])), {})
+    group: Group = next((g for g in table.optimizer.param_groups if any(p is table.weight for p in g["params"])), {})
     if cause := tables.obstacle(table, group) or held.slow_causes.get(table.spec[:3]):
         return f"{name}, with a gradient as large as the table, as {cause}"
     formula = tables.formula_of(group)
@@ -129,7 +129,7 @@ def _tables_of(optimizer: Any, formula: Any, touched_only: bool) -> TorchTables:
     if not isinstance(optimizer, Optimized):
         if hasattr(vars(optimizer).get("step"), "_wrapped_by_lr_sched"):  # it calls the old class's step
             del optimizer.step
-        optimizer.__class__ = subclass(type(optimizer))
+        optimizer.__class__ = subclass(optimizer.__class__)
         optimizer._tbe = TorchTables(optimizer, formula, touched_only)
     optimizer._tbe.version += optimizer._tbe.touched_only != touched_only
     optimizer._tbe.touched_only = touched_only

@@ -45,8 +45,8 @@ class IgnoredByDDP(list[str]):
 class _Exchange:
     """Averages the tables' gradients at the end of each backward that DDP synchronises."""
 
-    def __init__(self, ddp: nn.Module, tables: Sequence[TorchTable], dense: Tensor) -> None:
-        self.group: Any = ddp.process_group
+    def __init__(self, ddp: Any, tables: Sequence[TorchTable], dense: Tensor) -> None:
+        self.group = ddp.process_group
         self.tables, self.is_due = tables, False
         ddp.register_forward_hook(self)
         for table in tables:

@@ -91,11 +91,11 @@ class Formula:
                 for name, option in self.decays().items():
                     setattr(state, name, old[name] * (missed * values[option].log().clamp(min=-100)).exp())
             weight, stamp = self.update(weight, grad, state, hyper), hyper.step
-            if for_sweep and (name := self.momentum()):
-                moving = getattr(state, name)
+            if for_sweep and (momentum := self.momentum()):
+                moving = getattr(state, momentum)
                 # Without sleep it would end among the subnormals, which some CPUs take a hundred cycles over.
                 rests = self.is_at_rest(weight, state, hyper) if is_lazy else moving.abs() < 1e-36
-                setattr(state, name, torch.where(rests, 0, moving))
+                setattr(state, momentum, torch.where(rests, 0, moving))
                 stamp = torch.where(rests, -stamp, stamp) if is_lazy else stamp
             return weight, [*(getattr(state, name) for name in names), *[stamp] * self.has_stamps]
 

@@ -129,7 +129,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         if self._constructed:
             self._tables.take(bindings)
 
-    profile_hook_step = staticmethod(traced.with_hooks)
+    profile_hook_step = staticmethod(traced.with_hooks)  # type: ignore[assignment]
 
     @engine.only_inlined
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

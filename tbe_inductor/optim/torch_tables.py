@@ -53,7 +53,7 @@ class TorchTable:
 class TorchTables:
     """What the handle of an optimizer that `tbe.optimize` has seen names."""
 
-    def __init__(self, optimizer: Any, formula: type[Formula] | None, touched_only: bool) -> None:
+    def __init__(self, optimizer: Any, formula: Any, touched_only: bool) -> None:
         self.optimizer, self.formula, self.touched_only = optimizer, formula, touched_only
         self.handle = new_handle(self)
         self.tables: list[TorchTable] = []
@@ -107,7 +107,7 @@ class TorchTables:
 
     def count_of(self, weight: Tensor) -> Tensor:
         """A 0-d tensor of the steps that it has had. Dynamo traces this."""
-        return self.optimizer.state[weight]["step"] if self.formula.counts_steps else self.counts[weight]  # type: ignore[union-attr]
+        return self.optimizer.state[weight]["step"] if self.formula.counts_steps else self.counts[weight]
 
     def tensors(self, numbers: Sequence[int]) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
         """These tables' weights, state and seeds, as the op `update` takes them. Dynamo traces this."""
@@ -166,7 +166,7 @@ class TorchTables:
 
     def hypers(self, numbers: Mapping[int, Sequence[Any]]) -> Tensor:
         """For each table that is due: its group's numbers, and then the step that it is about to take."""
-        width, counts = len(self.formula.options), [self.count_of(self.tables[n].weight) for n in numbers]  # type: ignore[union-attr]
+        width, counts = len(self.formula.options), [self.count_of(self.tables[n].weight) for n in numbers]
         rows = [[float(value) for value in numbers.get(n, [0] * width)] + [1] for n in range(len(self.tables))]
         hypers = torch.tensor(rows, dtype=torch.float64, device="cpu").to(counts[0].device, non_blocking=True)
         due = slice(None) if len(numbers) == len(rows) else list(numbers)

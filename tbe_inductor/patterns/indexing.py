@@ -50,7 +50,7 @@ def _wrapped(before: fx.Node, ids: fx.Node, rows: int) -> fx.Node:
 
     def call(target: Any, *args: Any) -> fx.Node:
         node = graph.call_function(target, args)
-        with example.fake_mode:  # type: ignore[attr-defined]
+        with example.fake_mode:
             node.meta["example_value"] = target(*fx.node.map_arg(args, nodes.example))
         return node
 

@@ -66,7 +66,7 @@ _passes: dict[object, weakref.ref[_Pass]] = {}  # not a WeakValueDictionary, who
 _lock = threading.Lock()  # a pass has a thread for each device
 
 
-def new_handle(receiver: Receiver) -> Tensor:
+def new_handle(receiver: object) -> Tensor:
     """A tensor by which a graph names `receiver`.
 
     It is an input and not a constant, so one graph serves every instance. It is read by value, as Inductor may copy

@@ -195,7 +195,7 @@ def _watch_fused_optimizers() -> None:
     """`torch.optim`'s `fused=True` changes a Parameter and leaves its version alone (2.14)."""
 
     def note_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if _caches and not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling() and _caches:  # in this order, or Dynamo guards on weak keys
             stepped = [p for group in optimizer.param_groups if group.get("fused") for p in group["params"]]
             torch.autograd.graph.increment_version([p for p in stepped if p.grad is not None and find(p)])
 

@@ -128,7 +128,9 @@ def is_refused(wrapper, line_first):
         wrapped(draw(0)).backward()
         optimizer.step()
 
-    with pytest.raises(tbe.errors.UsageError, match="are under FSDP"):
+    is_stock = wrapper == "fsdp" and not line_first  # its one flat Parameter has replaced the tables
+    refusal = pytest.raises(tbe.errors.UsageError, match="are under FSDP")
+    with pytest.warns(tbe.SlowPathWarning, match="holds no table") if is_stock else refusal:
         program()
 
 

@@ -110,7 +110,7 @@ def test_the_step_may_be_outside_the_graph(in_backward):
 def test_gradients_that_earlier_calls_kept_join_the_step():
     rig = Rig().attach(in_backward=False)
 
-    @torch.compile(fullgraph=True, dynamic=True)
+    @torch.compile(dynamic=True)  # a held gradient from outside breaks the graph
     def last(indices, offsets):
         rig.module(indices, offsets).sum().backward()
         rig.optimizer.step()

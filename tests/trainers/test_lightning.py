@@ -47,7 +47,7 @@ class Manual(Module):
 
     def training_step(self, ids):
         optimizer = self.optimizers()
-        with optimizer.toggled_model():
+        with optimizer.toggle_model():
             optimizer.zero_grad()
             self.manual_backward(self.model(ids))
             self.clip_gradients(optimizer, 0.1, "norm")
