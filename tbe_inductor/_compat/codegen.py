@@ -209,7 +209,9 @@ def _is_triton(node: Any) -> bool:
 
 def _is_interpretable(node: Any) -> bool:
     """The interpreter has no libdevice, and truncates to bfloat16 (3.8)."""
-    plain = "load store constant index_expr to_dtype add sub mul truediv neg abs where masked relu maximum minimum"
+    plain = (
+        "load store output constant index_expr to_dtype add sub mul truediv neg abs where masked relu maximum minimum"
+    )
     known = {*plain.split(), "lt", "le", "gt", "ge", "eq", "ne", "logical_and", "logical_or", "logical_not"}
     return known.issuperset(node._body.op_counts) and node.node.get_dtype() != torch.bfloat16
 

@@ -20,6 +20,7 @@ from .launcher import GraphLauncher
 aten = torch.ops.aten
 _CAST = torch.ops.prims.convert_element_type.default
 _VIEWS = (aten.view.default, aten.reshape.default)
+_CONSTANTS = (aten.scalar_tensor.default, aten.full.default)
 _MOST_STEPS = 64
 _EXACT = (torch.float32, torch.bool)
 
@@ -131,6 +132,8 @@ class _Chain:
     def _value(self, node: fx.Node, dims: int) -> Value:
         if node in self.values:
             return self.values[node]
+        if node.target in _CONSTANTS and _example(node).dtype == torch.float32 and type(node.args[-1]) in (int, float):
+            return self.f.value(node.args[-1])
         if (node, dims) not in self.operands:
             self.operands.append((node, dims))
         return self.f.add(Node("input", (), Scope.ELEMENT, f"operand{self.operands.index((node, dims))}"))

@@ -77,7 +77,8 @@ class _Exchange:
         rows = [None if grad is None or held.dense_cause(grad) else held.rows_of(grad) for grad in grads]
         pairs = zip(grads, rows, strict=True)
         own = [_NONE if grad is None else _DENSE if found is None else len(found[0]) for grad, found in pairs]
-        counts = torch.stack(self._gather(torch.tensor(own, device=device), len(own))).T.tolist()
+        gathered = self._gather(torch.tensor(own, device=device), len(own))
+        counts = torch.stack(gathered, dim=1).tolist()
         small = [t for t, of_ranks in enumerate(counts) if _DENSE not in of_ranks and max(of_ranks) != _NONE]
         for table, grad, of_ranks in zip(self.tables, grads, counts, strict=True):
             if _DENSE in of_ranks:

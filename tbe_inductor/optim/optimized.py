@@ -48,6 +48,7 @@ class Optimized(torch.optim.Optimizer):
     @torch.compiler.disable
     def _step(self) -> None:
         tables, numbers = self._tbe, {}
+        refuse_fsdp([module for table in tables.by_weight.values() for module in table.modules])
         for group in self.param_groups:
             due = [tables.by_weight[id(p)] for p in group["params"] if id(p) in tables.by_weight and p.grad is not None]
             formula = tables.formula_of(group) if due else None
@@ -61,7 +62,6 @@ class Optimized(torch.optim.Optimizer):
                 else:
                     numbers[table.number] = formula.numbers(group)
                     tables.make_ready(table, group, formula, numbers[table.number])
-        refuse_fsdp([module for table in tables.by_weight.values() for module in table.modules])
         numbers = dict(sorted(numbers.items()))
         weights = [tables.tables[number].weight for number in numbers]
         others = [weight for companion in tables.companions for weight in companion._tables.weights()]

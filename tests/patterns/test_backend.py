@@ -99,7 +99,7 @@ def test_explain_says_what_is_batched_and_why_the_rest_is_not(caplog):
         report = tbe.explain(torch.compile(model), x)
     torch.testing.assert_close((model.state_dict(), torch.get_rng_state()), before, rtol=0, atol=0)
     assert report.fused == [["user", "inner.tags"], ["ours.tables.item"]]
-    assert str(report).splitlines() == [
+    assert str(report).partition("Updated:")[0].splitlines() == [
         "Lookup 1, of 2 tables:",
         "  user: a row for each id, fused update",
         "  inner.tags: mean",
@@ -110,6 +110,7 @@ def test_explain_says_what_is_batched_and_why_the_rest_is_not(caplog):
         "  rows: its rows are computed in the graph",
         "  spare: no graph looks it up: this call does not use it, or uses it in code that runs eagerly",
     ]
+    assert report.updates["user"] == "tbe.optim.SGD, on the touched rows, in backward()"
     assert 'inner.top: mode="max" is not supported' in caplog.text
 
 

@@ -1,5 +1,7 @@
 """Whole models through Inductor."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -7,7 +9,7 @@ from torch import nn
 import tbe_inductor as tbe
 
 from . import models
-from .twins import stock_tables, train_alike
+from .twins import train_alike
 
 
 @pytest.mark.parametrize("cls", [models.DeepFM, models.DCNv2, models.DIN, models.TwoTower])
@@ -78,11 +80,13 @@ def test_a_table_that_is_also_used_densely_gets_both_gradients(fast_device):
 
 
 @pytest.mark.parametrize("backend", [None, "tbe"])
-def test_a_fused_table_that_is_also_used_densely_is_refused_unchanged(fast_device, backend):
+def test_a_fused_table_that_is_also_used_densely_trains_and_warns(fast_device, backend):
     model = Tied().to(fast_device)
-    tbe.optim.Adagrad(model)
-    before = [table.weight.clone() for table in stock_tables(model)]
-    output = (torch.compile(model, backend=backend) if backend else model)(torch.randint(9, (5, 4), device=fast_device))
-    with pytest.raises(tbe.errors.UsageError, match=r"\['table'\] got a gradient from outside.*exclude="):
-        output.sum().backward()
-    torch.testing.assert_close([table.weight for table in stock_tables(model)], before, rtol=0, atol=0)
+    twin, ids = copy.deepcopy(model), torch.randint(9, (5, 4), device=fast_device)
+    optimizers = tbe.optim.SGD(model, lr=0.1), torch.optim.SGD(twin.parameters(), lr=0.1)
+    with pytest.warns(tbe.SlowPathWarning, match="'table' gets a gradient of its own size"):
+        (torch.compile(model, backend=backend) if backend else model)(ids).sum().backward()
+    twin(ids).sum().backward()
+    for optimizer in optimizers:
+        optimizer.step()
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())

@@ -158,7 +158,7 @@ def test_no_tensor_of_a_step_is_as_large_as_a_table():
 
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             result = op(*args, **kwargs or {})
-            if isinstance(result, torch.Tensor) and not op.is_view:
+            if type(result) is torch.Tensor and not op.is_view:  # a held gradient has a shape, and no memory
                 Largest.size = max(Largest.size, result.numel())
             return result
 
