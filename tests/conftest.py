@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -8,6 +9,9 @@ if not HAS_GPU:
     # Triton reads this once, when it is imported.
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ.pop("TBE_BACKEND", None)
+
+# Pytest adds its handlers to this logger too, which makes torch write out every graph that it compiles.
+logging.getLogger("torch.__trace").addHandler = lambda handler: None
 
 pytest.register_assert_rewrite("tests.rig")
 

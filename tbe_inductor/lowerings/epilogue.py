@@ -33,6 +33,11 @@ class Fusion(NamedTuple):
     operands: list[tuple[fx.Node, int]]  # each with the number of dimensions that it is broadcast to
 
     @property
+    def is_reshaped(self) -> bool:
+        """Whether it indexes the output by feature. Inductor fuses that into a template on a GPU only."""
+        return any(dims == 3 for _, dims in self.operands)
+
+    @property
     def is_beyond_interpreter(self) -> bool:
         """Whether Triton's interpreter could not run the code that Inductor would write for it."""
         functions = {"sqrt", "exp", "log", "floor", "sin", "cos", "erf"}

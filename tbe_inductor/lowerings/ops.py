@@ -93,9 +93,9 @@ def _(*args: Any) -> Any:
     launcher, spec, node = reading.launcher, reading.spec, reading.node
     fusion = epilogue.find(node, spec)
     cat = _cat_of(fusion.nodes[-1] if fusion else node) if spec.pooled and spec.output_dtype != torch.uint8 else None
-    is_interpreted = launcher.device.type == "cpu" and not Notes.of_graph().backend
-    if launcher.backend == "triton" and not cat and not (is_interpreted and fusion and fusion.is_beyond_interpreter):
-        fusion = None
+    if fusion and launcher.backend == "triton" and not cat:
+        is_beyond_inductor = fusion.is_reshaped or (fusion.is_beyond_interpreter and not Notes.of_graph().backend)
+        fusion = fusion if launcher.device.type == "cpu" and is_beyond_inductor else None
     if cat:
         launcher.into_cat = True
         codegen.replace_lowering(cat, lambda pieces, dim=0: ir.TensorBox(ir.ConcatKernel.create(pieces, dim % 2)))
