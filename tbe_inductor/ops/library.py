@@ -166,8 +166,9 @@ def _fake_open_caches(spec_text: str, weights: Sequence[Tensor], device: torch.d
     return [torch.empty(length, dtype=torch.int64, device=device) for length in lengths or [0]]
 
 
+# A saved program finds arguments by name, so the names stay. `LookupOptions` says what the last four are.
 lookup = define_batched(
-    'lookup(..., Tensor[] weights, Tensor? handle=None, str owners="", Tensor[]? other_handles=None, '
+    'lookup(..., Tensor[] weights, Tensor? handle=None, str rules="", Tensor[]? members=None, '
     "Tensor[]? row_maps=None) -> Tensor",
     _eager_lookup,
     fake_lookup,

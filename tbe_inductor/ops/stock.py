@@ -88,9 +88,10 @@ def _check(spec: Spec, input: Tensor, offsets: Tensor | None, per_sample_weights
 
 
 # One table's lookup, called as the stock module is. It is an op so that it is one node for the patterns to find.
+# A saved program finds arguments by name, so the names stay; `rule` is the table's owner.
 stock_lookup = library.define(
     "stock_lookup(Tensor input, Tensor? offsets, Tensor? per_sample_weights, bool include_last_offset, str spec, "
-    'Tensor weight, Tensor? handle=None, str owner="", Tensor? row_map=None) -> Tensor',
+    'Tensor weight, Tensor? handle=None, str rule="", Tensor? row_map=None) -> Tensor',
     _look_up,
 )
 

@@ -1,0 +1,35 @@
+"""Files that an earlier release wrote, under torch 2.11."""
+
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+
+import tbe_inductor  # noqa: F401 (defines the ops)
+
+DATA = Path(__file__).parent / "data"
+PICKLES = torch.load(DATA / "pickles-v1.pt")
+
+
+@pytest.mark.parametrize("name", PICKLES)
+def test_a_pickled_module_and_optimizer_take_the_step_that_they_would_have(name):
+    stored = PICKLES[name]
+    module, optimizer = pickle.loads(stored["pickle"])
+    output = module(*stored["inputs"])
+    if output.requires_grad:
+        output.square().sum().backward()
+    if optimizer:
+        optimizer.step()
+    tolerance = 5e-3 if name == "half" else 1e-5
+    torch.testing.assert_close(module(*stored["inputs"]), stored["output"], rtol=tolerance, atol=tolerance)
+
+
+def test_a_program_of_pruned_tables_runs(compiled):
+    """Our module of two tables, and a stock one. Weights count up in eighths, and two tables keep their odd rows."""
+    program = torch.export.load(DATA / "program-v2.pt2").module()
+    run = torch.compile(program) if compiled else program
+    ours, stock = run(torch.tensor([3, 6, 7, 1, 4]), torch.tensor([0, 2, 3, 4, 5]))
+    rows = torch.arange(72).view(9, 8) / 8
+    torch.testing.assert_close(ours, torch.cat([rows[[3, 7]], rows[[1, 4]]], 1))
+    torch.testing.assert_close(stock, torch.stack([rows[3] / 2, rows[7], rows[1], torch.zeros(8)]))
