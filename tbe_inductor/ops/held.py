@@ -79,7 +79,8 @@ class HeldGradient(Tensor):
     @engine.only_inlined  # the op may have been called from a compiled function, at a graph break
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if op in HANDLERS and (result := HANDLERS[op](*args, **kwargs)) is not NotImplemented:
+        handlers = _MASK_HANDLERS if any(isinstance(arg, cls) and arg.dtype == torch.bool for arg in args) else HANDLERS
+        if op in handlers and (result := handlers[op](*args, **kwargs)) is not NotImplemented:
             return result
         cause = f"{op.overloadpacket.__name__} was called on its gradient"
         given, options = _compat.pytree.tree_map_only(cls, lambda held: held.ordinary(cause), (args, kwargs))
@@ -241,6 +242,17 @@ def _elementwise(op: Any, keeps_zero: Callable[..., bool]) -> Callable[..., Any]
     return apply
 
 
+def _mask(op: Any) -> Callable[..., Any]:
+    """For a test that is false of zero. Anomaly detection makes one of every gradient."""
+    as_floats = _elementwise(lambda values: op(values).float(), lambda: True)
+
+    def apply(held: Any) -> Any:
+        mask = as_floats(held)
+        return mask if mask is NotImplemented else HeldGradient(mask.content, torch.bool, mask.device)
+
+    return apply
+
+
 def _in_place(function: Callable[..., Any]) -> Callable[..., Any]:
     def apply(held: Any, *args: Any, **kwargs: Any) -> Any:
         if not is_small(held) or (result := function(held, *args, **kwargs)) is NotImplemented:
@@ -318,7 +330,9 @@ _clamp_min = _elementwise(aten.clamp_min, _spans_zero)
 _clamp_max = _elementwise(aten.clamp_max, lambda max: _spans_zero(None, max))
 _nan_to_num = _elementwise(aten.nan_to_num, lambda *_, **__: True)
 
+_MASK_HANDLERS = {op: _reduction(op) for op in (aten.any.default, aten._is_any_true.default, aten.sum.default)}
 HANDLERS: dict[Any, Callable[..., Any]] = {
+    **{op: _mask(op) for op in (aten.isnan.default, aten.isinf.default)},
     **dict.fromkeys((aten.detach.default, aten.alias.default), _alias),
     **dict.fromkeys((aten.mul.Tensor, aten.mul.Scalar), _mul),
     **dict.fromkeys((aten.mul_.Tensor, aten.mul_.Scalar), _in_place(_mul)),

@@ -128,6 +128,13 @@ class Loop:
         (self.loss() * torch.nan).backward()
         self.optimizer.zero_grad()
 
+    def look_for_nans(self):
+        (self.loss() * torch.nan).backward()
+        self.seen += [self.model.tags.weight.grad.isnan().sum(), self.model.item.weight.grad.isinf().any()]
+        self.optimizer.zero_grad()
+        with torch.autograd.set_detect_anomaly(True):
+            self.plain()
+
     def zero_in_place(self):
         self.loss().backward()
         self.optimizer.zero_grad(set_to_none=False)
@@ -192,7 +199,7 @@ class Loop:
 
 
 SMALL = """plain scheduled accumulate clip_norm clip_foreach clip_value scale overflow skip zero_in_place never_zero
-    closure some_inputs freeze change_decay resume""".split()
+    look_for_nans closure some_inputs freeze change_decay resume""".split()
 DENSE = "hook penalty edit functional_grad convert".split()
 
 

@@ -33,7 +33,7 @@ TABLES = {
     "SASRec-BPR": (["item_embedding", "position_embedding"], []),
     "LightGCN": ([], ["user_embedding", "item_embedding"]),
 }
-SEQUENCES = {"MAX_ITEM_LIST_LENGTH": 6, "hidden_size": 8, "inner_size": 8, "n_layers": 1}
+SEQUENCES = {"load_col": None, "MAX_ITEM_LIST_LENGTH": 6, "hidden_size": 8, "inner_size": 8, "n_layers": 1}
 SETTINGS = {
     "DeepFM": {"load_col": None, "threshold": {"rating": 3}, "numerical_features": ["price"], "mlp_hidden_size": [8]},
     "SASRec": {**SEQUENCES, "train_neg_sample_args": None},
@@ -69,6 +69,8 @@ def fit(case, line, resume=None, backend=None, **settings):
     init_seed(0, True)
     train, valid, _ = data_preparation(config, create_dataset(config))
     model = get_model(name)(config, train.dataset)
+    for key, parameter in model.named_parameters():  # its gradient is only rounding error, which Adagrad magnifies
+        parameter.requires_grad_(not key.endswith("attention.key.bias"))
     trainer = Trainer(config, model)
     seen = watch(model, trainer.optimizer)
     slow_causes.clear()  # a table warns once in a process
