@@ -71,7 +71,7 @@ class Program:
         batch = self.loop.arguments(*(tensor.to(self.device) for tensor in self.workload.draw(self.generator)))
 
         def step() -> None:
-            (forward or self.model)(*self.dense, *batch).backward(self.grad)
+            (self.model if forward is None else forward)(*self.dense, *batch).backward(self.grad)
             self.optimizer.step()
             self.optimizer.zero_grad()
 
