@@ -25,6 +25,7 @@ check_torch_version(torch.__version__)
 
 # ruff: noqa: E402
 from torch._decomp import get_decompositions
+from torch._dynamo.convert_frame import compile_lock
 from torch._inductor import config, cpp_builder, ir, lowering
 from torch._inductor.codecache import CppPythonBindingsCodeCache, PyCodeCache
 from torch._inductor.codegen.wrapper import pexpr
@@ -40,6 +41,7 @@ __all__ = [
     "DataDependentOutputException",
     "InvalidCxxCompiler",
     "V",
+    "compile_lock",
     "get_decompositions",
     "ir",
     "lowering",
@@ -156,6 +158,11 @@ def is_step_observed(optimizer: torch.optim.Optimizer) -> bool:
     own_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
     hooks = own_hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks
     return bool(hooks) or (not torch.compiler.is_dynamo_compiling() and torch.autograd._profiler_enabled())
+
+
+def add_one(tensors: list[torch.Tensor]) -> None:
+    if tensors:
+        torch._foreach_add_(tensors, 1)
 
 
 def wrapper_tensor(cls: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:

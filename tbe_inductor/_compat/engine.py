@@ -66,10 +66,24 @@ def in_outer_pass(callback: Callable[[], None]) -> None:
     hook = torch._C._current_autograd_node().register_hook(once)
 
 
+def has_inputs() -> bool:
+    """Whether the running pass is `torch.autograd.grad`, or a `backward()` that was given `inputs`."""
+    return not torch.autograd._is_checkpoint_valid() and isinstance(current_pass(), int)
+
+
+def is_asked_for(leaf: torch.Tensor) -> bool:
+    """Whether `torch.autograd.grad` is to return the gradient of `leaf`. The engine then refuses this question."""
+    try:
+        with torch.enable_grad():
+            if leaf.requires_grad:
+                torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(leaf).node)
+    except RuntimeError:
+        return True
+    return False
+
+
 def listed(leaves: Sequence[torch.Tensor]) -> list[bool] | None:
-    """Which of `leaves` are among the `inputs` of the running `backward()`. None if it was given none."""
-    if torch.autograd._is_checkpoint_valid() or not isinstance(current_pass(), int):
-        return None
+    """In a pass that has inputs: which of `leaves` are among them. None if it is `torch.autograd.grad`."""
     runs = torch._C._will_engine_execute_node
     try:
         pending, accumulates = [torch._C._current_autograd_node()], False

@@ -1,7 +1,7 @@
 """The launches that sum each touched row's gradients and apply a rule to it."""
 
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -42,19 +42,25 @@ class Target(NamedTuple):
         return [*self.state] if self.rule.new_weight is None else [self.weight, *self.state]
 
 
-def connected(gradients: Sequence[PendingGradient]) -> list[Sequence[PendingGradient]]:
+def connected(gradients: Sequence[PendingGradient]) -> Sequence[Sequence[PendingGradient]]:
     """Groups gradients so that no two groups train the same table."""
     if len(gradients) == 1:
         return [gradients]
-    groups: list[tuple[set[Hashable], list[PendingGradient]]] = []
-    for gradient in gradients:
-        tables, members = set[Hashable](gradient.tables) - {None}, []
-        for group in [group for group in groups if not tables.isdisjoint(group[0])]:
-            groups.remove(group)
-            tables |= group[0]
-            members += group[1]
-        groups.append((tables, [*members, gradient]))
-    return [members for _, members in groups]
+    sharers: dict[int, list[int]] = {}
+    for position, gradient in enumerate(gradients):
+        for number in gradient.tables:
+            if number is not None:
+                sharers.setdefault(number, []).append(position)
+    groups, seen = [], set()
+    for first in range(len(gradients)):
+        members = [first] * (first not in seen)
+        seen.add(first)
+        for member in members:
+            found = {other for number in gradients[member].tables for other in sharers.pop(number, ())} - seen  # type: ignore[arg-type]
+            seen |= found
+            members += found
+        groups += [[gradients[member] for member in sorted(members)]] if members else []
+    return groups
 
 
 class UpdatePlan:

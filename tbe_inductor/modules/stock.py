@@ -6,6 +6,7 @@ guards on the class, so a graph is never run for a module that has changed hands
 
 import dataclasses
 import functools
+import warnings
 from typing import Any
 
 import torch
@@ -70,6 +71,10 @@ class StockTable:
         return self.module.sparse
 
     @property
+    def training(self) -> bool:
+        return self.module.training
+
+    @property
     def owner(self) -> Any:
         return self.module._tbe.owner if isinstance(self.module, _Trained) else None
 
@@ -82,7 +87,10 @@ class StockTable:
         owners.note(self._parameters.get("weight"), self.name, owner is not None)
         if owner is None:
             del vars(self.module)["_tbe"]
-            self.module.__class__ = stock_class(self.module)
+            if "_stock_class" in vars(type(self.module)):
+                self.module.__class__ = stock_class(self.module)
+            else:  # a parametrization has given it a subclass of its own
+                type(self.module).__bases__ = (stock_class(self.module),)
             return
         if not isinstance(self.module, _Trained):
             vars(self.module)["_tbe"] = _Attachment()
@@ -146,6 +154,12 @@ class _Trained(nn.Module):
         super().__setattr__(name, value)
         if name in _OPTIONS:
             self._tbe.describe(self)  # type: ignore[arg-type]
+        elif name == "qconfig":  # which torch.ao sets on every module, going by its exact class
+            warnings.warn(
+                f"torch.ao.quantization may pass over table {self._tbe.name!r} while an optimizer has it. First call "
+                "tbe.release(model), or the release() of a tbe.optim optimizer.",
+                stacklevel=2,
+            )
 
     def _apply(self, *args: Any, **kwargs: Any) -> "_Trained":
         super()._apply(*args, **kwargs)
@@ -164,21 +178,29 @@ class _Trained(nn.Module):
 
 class _TrainedEmbedding(_Trained, nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
-        if not self._is_training(input):
-            return super().forward(input)
-        if getattr(input, "layout", None) == torch.jagged:
-            return _compat.jagged_like(input, self._look_up(input.values(), None, None, False))
-        return self._look_up(input, None, None, False)
+        return embed(self, input) if self._is_training(input) else super().forward(input)
 
 
 class _TrainedEmbeddingBag(_Trained, nn.EmbeddingBag):
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
         if not self._is_training(input):
             return super().forward(input, offsets, per_sample_weights)
-        if getattr(input, "is_nested", False) and input.dim() == 2:
-            scales = None if per_sample_weights is None else per_sample_weights.values()
-            return self._look_up(input.values(), input.offsets(), scales, True)  # type: ignore[attr-defined]
-        return self._look_up(input, offsets, per_sample_weights, self.include_last_offset)
+        return embed_bags(self, input, offsets, per_sample_weights)
+
+
+def embed(module: Any, input: Any) -> Tensor:
+    """`nn.Embedding.forward`, by the module's `_look_up`."""
+    if getattr(input, "layout", None) == torch.jagged:
+        return _compat.jagged_like(input, module._look_up(input.values(), None, None, False))
+    return module._look_up(input, None, None, False)
+
+
+def embed_bags(module: Any, input: Any, offsets: Tensor | None, per_sample_weights: Tensor | None) -> Tensor:
+    """`nn.EmbeddingBag.forward`, likewise."""
+    if getattr(input, "is_nested", False) and input.dim() == 2:
+        scales = None if per_sample_weights is None else per_sample_weights.values()
+        return module._look_up(input.values(), input.offsets(), scales, True)
+    return module._look_up(input, offsets, per_sample_weights, module.include_last_offset)
 
 
 @functools.cache

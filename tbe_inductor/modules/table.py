@@ -101,15 +101,23 @@ class _View:
                 cls.holders.pop()._view = None
 
 
-class TableDict(nn.ModuleDict):
-    """A module's tables by name."""
+class NamedTables(nn.ModuleDict):
+    """Tables by any name, even that of one of its own attributes."""
 
-    _view: _View | None = None
-
-    def __init__(self, tables: Mapping[str, EmbeddingTable] | None = None) -> None:
+    def __init__(self, tables: Mapping[str, nn.Module] | None = None) -> None:
         super().__init__()
         # Item assignment would refuse a table called "items", "values" or "type", as ModuleDict has such methods.
         _compat.submodules(self).update(tables or {})
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_own = not isinstance(value, nn.Module) and (name in vars(self) or hasattr(type(self), name))
+        (object.__setattr__ if is_own else nn.ModuleDict.__setattr__)(self, name, value)
+
+
+class TableDict(NamedTables):
+    """A float module's tables."""
+
+    _view: _View | None = None
 
     def _weights(self) -> Sequence[Tensor]:
         if not torch.compiler.is_dynamo_compiling():

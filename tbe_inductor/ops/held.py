@@ -26,6 +26,7 @@ from .owners import decode_dtypes
 from .parts import Call, Part, pending
 
 aten = torch.ops.aten
+_DETACH = aten.detach.default
 # What has been warned of, by the table's name and shape. An optimizer that takes a table forgets it.
 slow_causes: dict[tuple[Any, ...], str] = {}
 
@@ -78,6 +79,8 @@ class HeldGradient(Tensor):
     @classmethod
     @engine.only_inlined  # the op may have been called from a compiled function, at a graph break
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is _DETACH:  # autograd's call for every table in every step
+            return _alias(args[0])
         kwargs = kwargs or {}
         handlers = _MASK_HANDLERS if any(isinstance(arg, cls) and arg.dtype == torch.bool for arg in args) else HANDLERS
         if op in handlers and (result := handlers[op](*args, **kwargs)) is not NotImplemented:
@@ -333,7 +336,7 @@ _nan_to_num = _elementwise(aten.nan_to_num, lambda *_, **__: True)
 _MASK_HANDLERS = {op: _reduction(op) for op in (aten.any.default, aten._is_any_true.default, aten.sum.default)}
 HANDLERS: dict[Any, Callable[..., Any]] = {
     **{op: _mask(op) for op in (aten.isnan.default, aten.isinf.default)},
-    **dict.fromkeys((aten.detach.default, aten.alias.default), _alias),
+    aten.alias.default: _alias,
     **dict.fromkeys((aten.mul.Tensor, aten.mul.Scalar), _mul),
     **dict.fromkeys((aten.mul_.Tensor, aten.mul_.Scalar), _in_place(_mul)),
     **dict.fromkeys((aten.div.Tensor, aten.div.Scalar), _div),

@@ -72,6 +72,10 @@ class Formula:
     def numbers(self, group: Mapping[str, Any]) -> list[Any]:
         return [group["betas"][int(name[-1]) - 1] if name[:-1] == "beta" else group[name] for name in self.options]
 
+    def decay_rates(self, group: Mapping[str, Any]) -> dict[str, float]:
+        numbers = self.numbers(group)
+        return {name: numbers[self.options.index(option)] for name, option in self.decays().items()}
+
     @property
     def sweeps(self) -> bool:
         return not self.touched_only and (self.flags.weight_decay or self.momentum() is not None)

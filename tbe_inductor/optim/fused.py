@@ -198,7 +198,6 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def release(self) -> None:
         """Gives the tables back to autograd, so that they get gradients again. This optimizer is then of no use."""
-        self.zero_grad()
         self._tables.release()
 
     def state_dict(self) -> dict[str, Any]:

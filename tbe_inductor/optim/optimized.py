@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _compat
 from .._compat import engine
 from ..errors import CheckpointError
 from ..ops import held
@@ -52,6 +53,7 @@ class Optimized(torch.optim.Optimizer):
         for group in self.param_groups:
             due = [tables.by_weight[id(p)] for p in group["params"] if id(p) in tables.by_weight and p.grad is not None]
             formula = tables.formula_of(group) if due else None
+            values, decays = (formula.numbers(group), formula.decay_rates(group)) if formula else ((), {})
             for table in due:
                 cause = held.dense_cause(table.weight.grad)  # type: ignore[arg-type]
                 obstacle = tables.obstacle(table, group) or ("" if tables.touched_only else cause)
@@ -60,8 +62,8 @@ class Optimized(torch.optim.Optimizer):
                 if obstacle or formula is None:
                     tables.hand_back(table)
                 else:
-                    numbers[table.number] = formula.numbers(group)
-                    tables.make_ready(table, group, formula, numbers[table.number])
+                    numbers[table.number] = values
+                    tables.make_ready(table, group, formula, decays)
         numbers = dict(sorted(numbers.items()))
         weights = [tables.tables[number].weight for number in numbers]
         others = [weight for companion in tables.companions for weight in companion._tables.weights()]
@@ -72,8 +74,7 @@ class Optimized(torch.optim.Optimizer):
         if goes_on:
             with torch.no_grad():
                 launch()
-                for weight in weights:
-                    tables.count_of(weight).add_(1)
+                _compat.add_one(list(map(tables.count_of, weights)))
             for companion in tables.companions:
                 companion.step()
 

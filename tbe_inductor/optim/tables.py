@@ -89,9 +89,10 @@ class OptimizerTables:
             held.slow_causes.pop(binding.spec[:3], None)
             gather_pages(binding.weight)
 
-    def weights(self) -> list[Tensor]:
+    def weights(self, numbers: Iterable[int] | None = None) -> list[Tensor]:
         try:
-            return list(map(operator.itemgetter("weight"), self._parameters))
+            parameters = self._parameters if numbers is None else map(self._parameters.__getitem__, numbers)
+            return list(map(operator.itemgetter("weight"), parameters))
         except KeyError:
             names = [
                 binding.name
@@ -105,6 +106,7 @@ class OptimizerTables:
 
     def release(self) -> None:
         for binding in self.bindings:
+            binding.weight.grad = None
             for table in binding.tables:
                 if table.owner is binding:
                     table.attach(None, None, "")
@@ -136,14 +138,13 @@ class OptimizerTables:
             warnings.warn(f"{message} Construct the optimizer with in_backward=False.", stacklevel=2)
 
     def route(self, gradient: PendingGradient) -> Iterable[tuple["OptimizerTables", PendingGradient]]:
-        weights = self.weights()
+        numbers = [number for number in gradient.tables if number is not None]
+        weights = self.weights(numbers)
         if any(hooked := _compat.with_gradient_hooks(weights)):
-            names = [binding.name for binding in itertools.compress(self.bindings, hooked)]
+            names = [self.bindings[number].name for number in itertools.compress(numbers, hooked)]
             self.warn_once(f"The tables {names} are updated inside backward(), so their hooks get no gradient.")
-        if (listed := engine.listed(weights)) is not None:
-            gradient = gradient._replace(
-                tables=tuple(n if n is not None and listed[n] else None for n in gradient.tables)
-            )
+        if (listed := self._listed(numbers, weights)) is not None:
+            gradient = gradient._replace(tables=tuple(n if n in listed else None for n in gradient.tables))
         elif not self.lost:
             return [(self, gradient)]
         owners = [None if n is None else self.bindings[n].tables[0].owner for n in gradient.tables]
@@ -211,6 +212,21 @@ class OptimizerTables:
 
     def prepare(self, gradients: Sequence[PendingGradient]) -> Callable[[], None]:
         return self.updater.prepare(gradients, functools.partial(self._uploaded, self.refresh()))
+
+    def _listed(self, numbers: Sequence[int], weights: Sequence[Tensor]) -> set[int] | None:
+        """Those of these tables that the running pass has been limited to, if it has."""
+        if not engine.has_inputs():
+            return None
+        if names := [self.bindings[n].name for n in itertools.compress(numbers, map(engine.is_asked_for, weights))]:
+            raise UsageError(
+                f"torch.autograd.grad() was asked for the gradients of the tables {names}, which are updated inside "
+                "backward() and have none. No table was changed. Construct the optimizer with in_backward=False."
+            )
+        if (listed := engine.listed(weights)) is not None:
+            return set(itertools.compress(numbers, listed))
+        if not all(table.training for number in numbers for table in self.bindings[number].tables):
+            self.warn_once("torch.autograd.grad() ran a lookup's backward, which updates its tables even in eval().")
+        return None
 
     def _attach(self, table: AnyTable, binding: TableBinding, text: str) -> None:
         table.attach(binding, self.handle if self.optimizer._in_backward else None, text)

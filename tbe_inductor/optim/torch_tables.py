@@ -1,5 +1,6 @@
 """The tables of a `torch.optim` optimizer, with their state in torch's form, and the kernels that step them."""
 
+import array
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -134,9 +135,9 @@ class TorchTables:
                 state[name] = state[name].to_dense().contiguous().to(weight.device)
         return is_new
 
-    def make_ready(self, table: TorchTable, group: Group, formula: Formula, numbers: Sequence[Any]) -> None:
+    def make_ready(self, table: TorchTable, group: Group, formula: Formula, decays: Mapping[str, float]) -> None:
         """Sees to the table's state and targets."""
-        weight, decays = table.weight, {n: numbers[formula.options.index(o)] for n, o in formula.decays().items()}
+        weight = table.weight
         if table.formula is formula and table.decays == decays and table.identity == self._identity(table):
             return
         self.catch_up(table)
@@ -167,11 +168,14 @@ class TorchTables:
     def hypers(self, numbers: Mapping[int, Sequence[Any]]) -> Tensor:
         """For each table that is due: its group's numbers, and then the step that it is about to take."""
         width, counts = len(self.formula.options), [self.count_of(self.tables[n].weight) for n in numbers]
-        rows = [[float(value) for value in numbers.get(n, [0] * width)] + [1] for n in range(len(self.tables))]
-        hypers = torch.tensor(rows, dtype=torch.float64, device="cpu").to(counts[0].device, non_blocking=True)
-        due = slice(None) if len(numbers) == len(rows) else list(numbers)
-        hypers[due, -1] += torch.stack([count.to(counts[0].device) for count in counts])
-        return hypers.view(-1)
+        values = array.array("d")  # torch.tensor() is slow on lists
+        for number in range(len(self.tables)):
+            values.extend([*numbers.get(number, [0] * width), 1])
+        device = counts[0].device
+        hypers = torch.frombuffer(values, dtype=torch.float64).to(device, non_blocking=True)
+        due = slice(None) if len(numbers) == len(self.tables) else list(numbers)
+        hypers.view(-1, width + 1)[due, -1] += torch.stack([c if c.device == device else c.to(device) for c in counts])
+        return hypers
 
     def prepare(self, numbers: Sequence[int], grads: Sequence[Tensor], hypers: Tensor) -> Callable[[], None]:
         """Does all that can fail, and returns the launches."""

@@ -99,7 +99,7 @@ def _prepare(handle: Tensor, due: tuple[tuple[bool, ...], ...]) -> tuple[Any, ..
                 tables.init_state(weight, group, formula)
                 dense.append((g, position))
             else:
-                tables.make_ready(table, group, formula, formula.numbers(group))
+                tables.make_ready(table, group, formula, formula.decay_rates(group))
                 fused.append((g, table.number))
             count = tables.count_of(weight)
             count.data = count.data.to(weight.device)  # or its increment would cut a CUDA graph

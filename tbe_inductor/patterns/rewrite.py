@@ -104,7 +104,9 @@ class Rewriter:
     def _weights_of(self, feature: Feature) -> fx.Node:
         current = feature.factors[0].shape
         weights = self._ones(feature, current)
-        for op, operand, fit, shape in feature.factors:
+        masks = [factor for factor in feature.factors[:-1] if factor.op in ("keep", "drop")]
+        # Masks come again at the end, or an infinite factor would give a masked id's row a gradient of NaN.
+        for op, operand, fit, shape in (*feature.factors, *masks):
             weights, current = weights if nodes.same(current, shape) else self.reshape(weights, shape), shape
             if fit == "column":
                 operand = self.call(aten.select.int, operand, -1, 0)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from .._compat import dry_run, graphs
+from .._compat import dry_run, graphs, own_parameters
 from ..errors import ArgumentTypeError
 from ..optim.entry import describe_updates
 from ..patterns import batch_lookups, find_fused
@@ -46,7 +46,7 @@ def explain(model: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
     seen = {*itertools.chain(*report.fused), *report.skipped}
     for table in root.modules():
         if isinstance(table, nn.Embedding | nn.EmbeddingBag):
-            name = paths.get(id(table.weight), "").removesuffix(".weight")
+            name = paths.get(id(own_parameters(table).get("weight")), "").removesuffix(".weight")
             if name and name not in seen:
                 report.skip(
                     name, "no graph looks it up: this call does not use it, or uses it in code that runs eagerly"

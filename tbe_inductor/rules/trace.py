@@ -1,5 +1,6 @@
 """Turns a row update, written in ordinary torch operations, into a `Rule`."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -69,7 +70,7 @@ def trace(
             raise RuleError(f"{name}: state {key!r} is rowwise, but was given a value per element. Reduce it first.")
         new_state[position] = f("sum", new_state[position]) if rowwise else new_state[position]
     return Rule(
-        name,
+        re.sub(r"[^\w ]", "_", name, flags=re.ASCII),  # kernels have it in a comment
         tuple(hyperparameters),
         tuple(state),
         tuple(f.positions),
@@ -83,7 +84,8 @@ def _capture(name: str, function: Callable[..., Any], examples: list[Tensor]) ->
     decompositions: Any = _compat.get_decompositions(_TORCH_DECOMPOSITIONS)
     functional = torch.func.functionalize(function)
     try:
-        with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        # FX patches nn.Module while it traces, so threads take turns, also with those that compile.
+        with _compat.compile_lock, torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
             return make_fx(functional, decompositions, tracing_mode="fake")(*examples)
     except (GuardOnDataDependentSymNode, _compat.DataDependentOutputException) as error:
         raise RuleError(f"{name}: {_READS_VALUE}") from error

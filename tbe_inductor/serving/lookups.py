@@ -14,18 +14,17 @@ from ..errors import ConfigError
 from ..meta import Batch
 from ..modules import EmbeddingBags, Embeddings
 from ..modules.base import Lookup, check_tensors, resolve_features
+from ..modules.table import NamedTables
 from ..ops import autograd
 from ..spec import Spec
 from . import checkpoint
 from .table import QuantizedTable
 
 
-class QuantizedTables(nn.ModuleDict):
+class QuantizedTables(NamedTables):
     """A module's tables by name. It keeps their dicts of buffers, as a loop over modules costs more than a lookup."""
 
-    def __init__(self, tables: Mapping[str, QuantizedTable]) -> None:
-        super().__init__()
-        _compat.submodules(self).update(tables)  # a table may be named after a method
+    _dicts = SimpleNamespace()
 
     def _index(self) -> None:
         tables = _compat.submodules(self).values()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..modules.stock import Stock, single_spec, stock_class, subclass
+from ..modules.stock import Stock, embed, embed_bags, single_spec, stock_class, subclass
 from ..ops.stock import look_up
 from .table import QuantizedTable
 
@@ -42,12 +42,12 @@ class QuantizedStock(nn.Module):
 
 class _Embedding(QuantizedStock, nn.Embedding):  # type: ignore[override]
     def forward(self, input: Tensor) -> Tensor:
-        return self._look_up(input, None, None, False)
+        return embed(self, input)
 
 
 class _EmbeddingBag(QuantizedStock, nn.EmbeddingBag):  # type: ignore[override]
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
-        return self._look_up(input, offsets, per_sample_weights, self.include_last_offset)
+        return embed_bags(self, input, offsets, per_sample_weights)
 
 
 def _blank(stock: type) -> Any:

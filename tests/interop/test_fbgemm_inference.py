@@ -192,3 +192,11 @@ def test_a_refused_change_leaves_every_table_as_it_was(change, message):
 def test_an_argument_that_cannot_be_honoured_raises_by_name(options):
     with pytest.raises(errors.Error, match=next(iter(options))):
         build(**options)
+
+
+def test_one_header_serves_all_rows():
+    specs = [("", ROWS, DIM, SparseType.INT8, EmbeddingLocation.HOST)]
+    module = ours.IntNBitTableBatchedEmbeddingBagsCodegen(specs, device="cpu")
+    header = torch.tensor([0.5, 1.0], dtype=torch.float16).view(torch.uint8)
+    module.assign_embedding_weights([(torch.full((ROWS, DIM), 4, dtype=torch.uint8), header)])
+    assert module(torch.arange(ROWS).int(), torch.arange(ROWS + 1).int()).eq(3).all()

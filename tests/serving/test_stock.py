@@ -101,3 +101,16 @@ def test_an_attribute_is_not_replaced_by_the_rows():
     module.table = nn.Linear(3, 3)
     with pytest.raises(tbe.Error, match="has an attribute 'table'"):
         tbe.quantize(module, "int8")
+
+
+def test_jagged_ids_are_served_as_stock_serves_them():
+    ids = torch.nested.nested_tensor([torch.tensor([1, 2, 2]), torch.tensor([4])], layout=torch.jagged)
+    bag, table = nn.EmbeddingBag(9, 4), nn.Embedding(9, 4)
+    torch.testing.assert_close(tbe.quantize(bag, "fp32")(ids), bag(ids))
+    torch.testing.assert_close(tbe.quantize(table, "fp32")(ids).values(), table(ids).values())
+
+
+@pytest.mark.filterwarnings("error:Reading the weight")
+def test_explain_decodes_no_table():
+    served = tbe.quantize(nn.Sequential(nn.EmbeddingBag(9, 4)), "int8")
+    assert tbe.explain(served, torch.tensor([[1, 2], [3, 4]])).fused

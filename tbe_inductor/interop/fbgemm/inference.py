@@ -92,11 +92,15 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(CacheMethods, nn.Module):
             payload.random_(255)
 
     def assign_embedding_weights(self, q_weight_list: Sequence[Rows]) -> None:
-        """Copies in a pair like `split_embedding_weights`'s for each table, after checking them all."""
+        """Copies in a pair like `split_embedding_weights`'s for each table, or one header for all its rows."""
         own = self.split_embedding_weights()
         self._check_count("q_weight_list", q_weight_list)
         for table, views, given in zip(self._tables(), own, q_weight_list, strict=True):
-            if (found := list(map(_describe, given))) != (needed := list(map(_describe, views))):
+            header = views[1]
+            shared = None if header is None else _describe(header.new_empty(header.shape[1]))
+            is_shared = len(given) == 2 and _describe(given[1]) == shared
+            found = list(map(_describe, (given[0], header) if is_shared else given))
+            if found != (needed := list(map(_describe, views))):
                 raise ShapeError(
                     f"Table {table.spec.name!r} needs (payload, header) as {needed}, not {found}. Nothing was copied."
                 )
