@@ -160,6 +160,18 @@ def is_step_observed(optimizer: torch.optim.Optimizer) -> bool:
     return bool(hooks) or (not torch.compiler.is_dynamo_compiling() and torch.autograd._profiler_enabled())
 
 
+def has_schedulers_step(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a scheduler has wrapped `optimizer.step`, and nothing else has."""
+    step: Any = vars(optimizer).get("step")
+    is_schedulers = getattr(step, "__globals__", None) is vars(torch.optim.lr_scheduler)
+    return is_schedulers and step.__wrapped__ is type(optimizer).step
+
+
+def has_aliases(tensor: torch.Tensor) -> bool:
+    """Whether another tensor has its memory. Its own use and the storage object's are two."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
+
+
 def add_one(tensors: list[torch.Tensor]) -> None:
     if tensors:
         torch._foreach_add_(tensors, 1)

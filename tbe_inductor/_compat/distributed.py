@@ -1,9 +1,10 @@
 """The private parts of `torch.distributed` that we read. None of them is imported before the user's program has."""
 
 import contextlib
+import functools
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -35,6 +36,7 @@ def _note_ddp(_: int) -> None:
 class Construction(NamedTuple):
     ddp: DistributedDataParallel  # which has its process group by now, and little else
     module: nn.Module
+    init_sync: bool
 
 
 def constructing_ddp() -> Construction | None:
@@ -42,7 +44,28 @@ def constructing_ddp() -> Construction | None:
     frame = sys._getframe(2)
     if frame.f_code is not DistributedDataParallel.__init__.__code__:
         return None
-    return Construction(frame.f_locals["self"], frame.f_locals["module"])
+    return Construction(frame.f_locals["self"], frame.f_locals["module"], frame.f_locals["init_sync"])
+
+
+class AfterForward:
+    """Calls `callback` when `ddp` ends a forward. A hook would miss `ddp.forward(...)`. A copy calls nothing."""
+
+    def __init__(self, ddp: DistributedDataParallel, callback: Callable[[Any], None]) -> None:
+        self.ddp, self.callback = weakref.ref(ddp), callback
+        vars(ddp)["_post_forward"] = self
+
+    @torch.compiler.disable
+    def __call__(self, output: Any) -> Any:
+        ddp: Any = self.ddp()
+        self.callback(ddp)
+        return type(ddp)._post_forward(ddp, output)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (DistributedDataParallel._post_forward, self.ddp())
+
+
+def is_joining(ddp: DistributedDataParallel) -> bool:
+    return ddp._join_config.enable
 
 
 def ignored_names(model: nn.Module) -> Any:

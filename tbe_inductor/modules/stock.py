@@ -111,7 +111,7 @@ class _Attachment:
 
     def describe(self, module: Stock) -> None:
         self.weight = _compat.own_parameters(module).get("weight")
-        self.refusal, self.dtype = unsupported(module), module.weight.dtype
+        self.refusal, self.dtype, self.shape = unsupported(module), module.weight.dtype, tuple(module.weight.shape)
         is_sparse = module.sparse and self.handle is None
         if not self.refusal:
             self.spec = single_spec(module, table_spec(module, self.name), module.weight.dtype, is_sparse)
@@ -119,8 +119,9 @@ class _Attachment:
 
 def _is_ordinary(input: Any, sparse: bool) -> bool:
     """DDP takes only a real sparse tensor for a sparse table that it averages."""
-    is_plain = type(input) is Tensor or getattr(input, "is_nested", False) or torch.compiler.is_compiling()
-    return is_plain and not engine.is_transformed() and not (sparse and distributed.active_ddp() is not None)
+    is_jagged = getattr(input, "layout", None) == torch.jagged
+    is_plain = is_jagged or ((type(input) is Tensor or torch.compiler.is_compiling()) and not input.is_nested)
+    return is_plain and not (sparse and distributed.active_ddp() is not None)
 
 
 class _Trained(nn.Module):
@@ -128,14 +129,18 @@ class _Trained(nn.Module):
     sparse: bool
     weight: Tensor
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """`type(module)(...)` gives a stock one."""
+        return cls._stock_class(*args, **kwargs) if args or kwargs else super().__new__(cls)  # type: ignore[attr-defined]
+
     def _is_training(self, input: Any) -> bool:
         """A weight that `functional_call` swapped in is not the optimizer's, and gets an ordinary gradient."""
         if not torch.is_grad_enabled() or _compat.is_exporting():
             return False
         weight, attachment = self.weight, self._tbe
-        if weight is not attachment.weight:
+        if weight is not attachment.weight or (attachment.owner_text == owners.HELD and engine.is_transformed()):
             return False
-        if weight.dtype != attachment.dtype:  # converted through `.data`
+        if weight.dtype != attachment.dtype or weight.shape != attachment.shape:  # changed through `.data`
             attachment.describe(self)  # type: ignore[arg-type]
         if attachment.owner_text == owners.HELD and (attachment.refusal or not _is_ordinary(input, self.sparse)):
             return False  # torch's own lookup gives the same numbers

@@ -5,6 +5,7 @@ op turns it into the ordinary tensor first.
 """
 
 import dataclasses
+import functools
 import math
 import operator
 import warnings
@@ -16,7 +17,7 @@ from torch import Tensor
 
 from .. import _compat
 from .._compat import engine
-from ..errors import SlowPathWarning
+from ..errors import SlowPathWarning, UsageError
 from ..launch import PendingGradient
 from ..memory import home
 from ..meta import Batch
@@ -40,6 +41,7 @@ class Content:
     parts: tuple[Part, ...] = ()
     full: Tensor | None = None
     cause: str = ""  # of its being full
+    is_negated: bool = False  # a mask is true where the parts are not zero, or if negated where they are
 
     def rows(self) -> tuple[Tensor, Tensor]:
         """The rows that were looked up, each once, and their float32 gradients. There have to be parts."""
@@ -71,6 +73,7 @@ class HeldGradient(Tensor):
                 empty = torch.zeros(self.shape, dtype=self.dtype, device=self.device, layout=torch.sparse_coo)
                 full = content.entries().to(self.device, self.dtype) if content.parts else empty
                 content.full = full if content.is_sparse else full.coalesce().to_dense()
+                content.full = ~content.full if content.is_negated else content.full
             content.parts, content.cause = (), cause
             if cause and not content.is_sparse:
                 warn_slow(content.table, cause)
@@ -85,7 +88,11 @@ class HeldGradient(Tensor):
         handlers = _MASK_HANDLERS if any(isinstance(arg, cls) and arg.dtype == torch.bool for arg in args) else HANDLERS
         if op in handlers and (result := handlers[op](*args, **kwargs)) is not NotImplemented:
             return result
+        if torch.Tag.inplace_view in op.tags and op is not aten.detach_.default:
+            raise UsageError(f"A table's gradient cannot be reshaped in place, by {op.__name__}. Use the op without _.")
         cause = f"{op.overloadpacket.__name__} was called on its gradient"
+        if op in (aten.add_.Tensor, aten.add.Tensor) and args[0].is_sparse and not getattr(args[1], "is_sparse", True):
+            return _add_dense(op, *args, **kwargs)
         given, options = _compat.pytree.tree_map_only(cls, lambda held: held.ordinary(cause), (args, kwargs))
         result = op(*given, **options)
         return args[0] if result is given[0] else result
@@ -99,6 +106,9 @@ class HeldGradient(Tensor):
     @property
     def layout(self) -> torch.layout:  # type: ignore[override]
         return torch.sparse_coo if self.content.is_sparse else torch.strided
+
+    def to_dense(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self.ordinary("").to_dense(*args, **kwargs) if self.is_sparse else self
 
     @property
     def data(self) -> Tensor:
@@ -130,7 +140,8 @@ def _on_the_ordinary(name: str) -> Callable[..., Any]:
     return method
 
 
-for _name in ("numpy", "tolist", "data_ptr", "is_coalesced", "__dlpack__", "apply_", "share_memory_"):
+_SPARSE_METHODS = "coalesce is_coalesced indices values _indices _values _nnz sparse_dim dense_dim".split()
+for _name in ("numpy", "tolist", "data_ptr", "__dlpack__", "apply_", "share_memory_", *_SPARSE_METHODS):
     setattr(HeldGradient, _name, _on_the_ordinary(_name))
 
 
@@ -206,7 +217,8 @@ def warn_if_dense(table: TableSpec, grad: Tensor) -> None:
 
 def _factor(value: Any) -> Tensor | None:
     if isinstance(value, Tensor):
-        return value if value.numel() == 1 and not isinstance(value, HeldGradient) else None
+        promotes = value.dim() > 2 or (value.dim() > 0 and value.dtype == torch.float64)
+        return value if value.numel() == 1 and not promotes and not isinstance(value, HeldGradient) else None
     return torch.tensor(value, dtype=torch.float32, device="cpu") if math.isfinite(value) else None
 
 
@@ -231,6 +243,15 @@ def _add(first: Any, second: Any, alpha: float = 1) -> Any:
     return first.with_parts(first.content.parts + (second if alpha == 1 else _mul(second, alpha)).content.parts)
 
 
+def _add_dense(op: Any, first: Any, second: Tensor, **options: Any) -> Tensor:
+    """Autograd would have put the sparse one second, but takes it for a dense one."""
+    total = torch.add(ordinary(first).to_dense(), ordinary(second), **options)
+    if op is aten.add.Tensor:
+        return total
+    first.content.full, first.content.is_sparse, first.content.cause = total, False, "a dense gradient was added to it"
+    return first
+
+
 def _elementwise(op: Any, keeps_zero: Callable[..., bool]) -> Callable[..., Any]:
     """For an op that needs each row's parts summed first."""
 
@@ -245,13 +266,34 @@ def _elementwise(op: Any, keeps_zero: Callable[..., bool]) -> Callable[..., Any]
     return apply
 
 
-def _mask(op: Any) -> Callable[..., Any]:
-    """For a test that is false of zero. Anomaly detection makes one of every gradient."""
-    as_floats = _elementwise(lambda values: op(values).float(), lambda: True)
+def _mask(held: Any, test: Callable[[Tensor], Tensor], is_negated: bool = False) -> Any:
+    """For a `test` that is false of zero. Anomaly detection makes a mask of every gradient."""
+    floats = _elementwise(lambda values: test(values).float(), lambda: not held.is_sparse)(held)
+    return floats if floats is NotImplemented else _as_mask(floats, is_negated=is_negated)
 
-    def apply(held: Any) -> Any:
-        mask = as_floats(held)
-        return mask if mask is NotImplemented else HeldGradient(mask.content, torch.bool, mask.device)
+
+def _as_mask(held: Any, **changes: Any) -> Tensor:
+    return HeldGradient(dataclasses.replace(held.content, **changes), torch.bool, held.device)
+
+
+def _join(is_negated: bool, first: Any, second: Any) -> Any:
+    """The "or" of two masks, or the "and" of two negated ones."""
+    masks = [m for m in (first, second) if is_small(m) and m.dtype == torch.bool and m.content.is_negated == is_negated]
+    if len(masks) < 2 or first.shape != second.shape:
+        return NotImplemented
+    return _as_mask(first, parts=first.content.parts + second.content.parts)
+
+
+def _negate(mask: Any) -> Any:
+    return _as_mask(mask, is_negated=not mask.content.is_negated) if is_small(mask) else NotImplemented
+
+
+def _of_mask(function: Callable[[Tensor], Tensor], is_negated: bool) -> Callable[..., Any]:
+    """For a function of all the true elements of a mask, or the false ones of a negated mask."""
+
+    def apply(mask: Any, **options: Any) -> Any:
+        is_exact = is_small(mask) and mask.content.is_negated == is_negated and not options
+        return function(rows_of(mask)[1].to(mask.device, torch.bool)) if is_exact else NotImplemented
 
     return apply
 
@@ -267,6 +309,8 @@ def _in_place(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _zero(held: Any) -> Any:
+    if (full := held.content.full) is not None and not full.is_sparse and _compat.has_aliases(full):
+        return NotImplemented
     held.content.parts, held.content.full = (), None
     return held
 
@@ -286,8 +330,10 @@ def _reduction(op: Any, is_exact: Callable[..., bool] = lambda *_, **__: True) -
 
 def _unscale(grads: list[Tensor], found_inf: Tensor, inverse: Tensor) -> None:
     small: list[Any] = list(filter(is_small, grads))
-    for call in {part.call for held in small for part in held.content.parts}:
-        found_inf.masked_fill_(~call.grad.isfinite().all().to(found_inf.device), 1)
+    ceilings = [part.ceiling().to(found_inf.device) for held in small for part in held.content.parts]
+    if ceilings and not torch.stack(ceilings).sum().isfinite():  # though perhaps only where no row gets it
+        for held in small:
+            found_inf.masked_fill_(~rows_of(held)[1].isfinite().all().to(found_inf.device), 1)
     for held in small:
         held.mul_(inverse)
     if others := [g.ordinary("") if isinstance(g, HeldGradient) else g for g in grads if not is_small(g)]:
@@ -333,9 +379,23 @@ _clamp_min = _elementwise(aten.clamp_min, _spans_zero)
 _clamp_max = _elementwise(aten.clamp_max, lambda max: _spans_zero(None, max))
 _nan_to_num = _elementwise(aten.nan_to_num, lambda *_, **__: True)
 
-_MASK_HANDLERS = {op: _reduction(op) for op in (aten.any.default, aten._is_any_true.default, aten.sum.default)}
+_MASK_HANDLERS: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys((aten.any.default, aten._is_any_true.default), _of_mask(torch.any, False)),
+    aten.sum.default: _of_mask(torch.sum, False),
+    aten.all.default: _of_mask(lambda found: ~found.any(), True),
+    **dict.fromkeys((aten.bitwise_or.Tensor, aten.logical_or.default), functools.partial(_join, False)),
+    aten.mul.Tensor: functools.partial(_join, True),
+    **dict.fromkeys((aten.bitwise_not.default, aten.logical_not.default), _negate),
+}
 HANDLERS: dict[Any, Callable[..., Any]] = {
-    **{op: _mask(op) for op in (aten.isnan.default, aten.isinf.default)},
+    aten.isnan.default: lambda held: _mask(held, torch.isnan),
+    aten.isinf.default: lambda held: _mask(held, torch.isinf),
+    # Torch computes isfinite() as (x == x) * (x.abs() != inf).
+    aten.eq.Tensor: lambda held, other: _mask(held, torch.isnan, True) if other is held else NotImplemented,
+    aten.ne.Scalar: lambda held, other: _mask(held, lambda values: values == other, True) if other else NotImplemented,
+    aten.abs.default: _elementwise(aten.abs, lambda: True),
+    aten.pow.Tensor_Scalar: _elementwise(aten.pow, lambda exponent: exponent > 0),
+    aten.mean.default: lambda held, **options: held.sum(**options) / held.numel() if is_small(held) else NotImplemented,
     aten.alias.default: _alias,
     **dict.fromkeys((aten.mul.Tensor, aten.mul.Scalar), _mul),
     **dict.fromkeys((aten.mul_.Tensor, aten.mul_.Scalar), _in_place(_mul)),

@@ -1,7 +1,9 @@
 """A table's gradient as the lookups' ids and output gradients, and what can be computed from those."""
 
 import dataclasses
+import functools
 import itertools
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -36,6 +38,13 @@ class Call:
         offsets = torch.arange(2, device=ids.device) * len(ids)
         return Call(spec, Batch(ids, offsets, None, None), values.float(), [0])
 
+    @functools.cached_property
+    def ceiling(self) -> Tensor:
+        """No element of a row's gradient is larger."""
+        factors = [own for own in (self.grad, self.batch.per_sample_weights) if own is not None and own.numel()]
+        start = self.grad.new_full((), len(self.batch.indices), dtype=torch.float32)
+        return math.prod((torch.stack(own.aminmax()).abs().max() for own in factors), start=start)
+
     def take_rows(self, table: int) -> Tensor:
         """A sparse float32 tensor, with a row for each id. Those of all tables are gathered at once, and wait here."""
         if table not in self._rows:
@@ -57,6 +66,9 @@ class Part(NamedTuple):
     def scaled(self, factor: Tensor) -> "Part":
         factor = factor.to(self.call.grad.device, torch.float32, copy=True).reshape(())
         return self._replace(scale=factor if self.scale is None else factor * self.scale)
+
+    def ceiling(self) -> Tensor:
+        return self.call.ceiling if self.scale is None else self.call.ceiling * self.scale.abs()
 
     def rows(self) -> Tensor:
         rows = self.call.take_rows(self.table)

@@ -1,6 +1,8 @@
 """`tbe.optimize` and `tbe.release`."""
 
+import functools
 import warnings
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -18,7 +20,7 @@ from . import formulas
 from .exchange import IgnoredByDDP
 from .fused import FusedOptimizer
 from .optimized import Optimized, subclass
-from .ownership import AnyTable, TableBinding, find_tables
+from .ownership import AnyTable, TableBinding, as_list, find_tables
 from .replicas import refuse_fsdp
 from .torch_tables import Group, TorchTable, TorchTables
 
@@ -45,6 +47,7 @@ def optimize(
     check_choice("rows", rows, ("all", "touched"))
     if isinstance(inner, FusedOptimizer):
         return optimizer
+    exclude = as_list(exclude)
     excluded = find_tables(exclude)
     found = [table for table in find_tables(_unwrapped(model)) if table not in excluded]
     refuse_fsdp(found)
@@ -69,12 +72,20 @@ def optimize(
         _take(tables, modules, "" if formula else f"{type(inner).__name__} has a step of its own, which is not fused")
     for companion in companions:
         _follow(inner, companion, own)
+    if tables:
+        tables.retakes[id(model)] = functools.partial(_again, weakref.ref(_unwrapped(model)), inner, exclude)
     if tables and tables.by_weight:
         ignored = distributed.ignored_names(_unwrapped(model))
         earlier = ignored.tables if isinstance(ignored, IgnoredByDDP) else []
         names = IgnoredByDDP(list(ignored), list(dict.fromkeys([*earlier, *tables.by_weight.values()])))
         distributed.set_ignored_names(_unwrapped(model), names)
     return optimizer
+
+
+def _again(model: weakref.ref[nn.Module], optimizer: Any, exclude: list[nn.Module]) -> None:
+    """For the tables of a new parameter group."""
+    if (alive := model()) is not None:
+        optimize(alive, optimizer, rows="touched" if optimizer._tbe.touched_only else "all", exclude=exclude)
 
 
 def release(model: nn.Module) -> None:
@@ -91,6 +102,9 @@ def release(model: nn.Module) -> None:
                     module.attach(None, None, "")
             if table.weight.grad is not None:
                 table.weight.grad = held.ordinary(table.weight.grad)
+        added = set(map(id, optimizer._tbe.added))
+        for group in optimizer.param_groups:
+            group["params"][:] = [parameter for parameter in group["params"] if id(parameter) not in added]
         for companion in vars(optimizer).pop("_tbe").companions:
             companion._tables.leader = None
         optimizer.__class__ = optimizer._stock_class
@@ -127,7 +141,7 @@ def _describe(table: TorchTable) -> str:
 
 def _tables_of(optimizer: Any, formula: Any, touched_only: bool) -> TorchTables:
     if not isinstance(optimizer, Optimized):
-        if hasattr(vars(optimizer).get("step"), "_wrapped_by_lr_sched"):  # it calls the old class's step
+        if _compat.has_schedulers_step(optimizer):  # which calls the old class's
             del optimizer.step
         optimizer.__class__ = subclass(optimizer.__class__)
         optimizer._tbe = TorchTables(optimizer, formula, touched_only)
@@ -137,7 +151,7 @@ def _tables_of(optimizer: Any, formula: Any, touched_only: bool) -> TorchTables:
 
 
 def _take(tables: TorchTables | None, modules: list[AnyTable], obstacle: str) -> None:
-    if tables and all(isinstance(m.owner, TorchTable) and m.owner.optimizer is tables.optimizer for m in modules):
+    if tables and all(m.owner and m.owner is tables.by_weight.get(id(m.weight)) for m in modules):
         return
     spec = _spec(modules[0])
     held.slow_causes.pop(spec[:3], None)
@@ -170,7 +184,9 @@ def _follow(optimizer: Any, companion: FusedOptimizer, own: set[int]) -> None:
         optimizer._tbe.companions.append(companion)
         companion._tables.follow(optimizer)
         if not companion._in_backward:  # GradScaler and trainers' clipping go by the parameter groups
-            optimizer.param_groups[-1]["params"] += [w for w in companion._tables.weights() if id(w) not in own]
+            added = [weight for weight in companion._tables.weights() if id(weight) not in own]
+            optimizer.param_groups[-1]["params"] += added
+            optimizer._tbe.added += added
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .._compat import distributed, engine
+from ..errors import UsageError
 from ..ops import held
 from ..ops.parts import Call, Part
 from ..runtime import backward_queue
@@ -36,10 +37,19 @@ class IgnoredByDDP(list[str]):
         if tables:
             dense = next(parameter for _, parameter in reversed(named) if id(parameter) in trained - ours)
             _Exchange(found.ddp, tables, dense)
-        return iter([*given, *(name for name, parameter in named if id(parameter) in ours)])
+            for table in tables if found.init_sync else ():
+                dist.broadcast(table.weight.detach(), group=found.ddp.process_group, group_src=0)
+        return iter([*given, *(_TableName(name) for name, parameter in named if id(parameter) in ours)])
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return list, (self.copy(),)
+
+
+class _TableName(str):
+    """In a copy of the DDP, whose tables are stock ones, it names nothing."""
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return str, ()
 
 
 class _Exchange:
@@ -48,19 +58,15 @@ class _Exchange:
     def __init__(self, ddp: Any, tables: Sequence[TorchTable], dense: Tensor) -> None:
         self.group = ddp.process_group
         self.tables, self.is_due = tables, False
-        ddp.register_forward_hook(self)
-        for table in tables:
-            dist.broadcast(table.weight.detach(), group=self.group, group_src=0)
+        distributed.AfterForward(ddp, self._note_forward)
         # The dense one is for a rank that has looked nothing up.
         for weight in (dense, *(table.weight for table in tables)):
             weight.register_post_accumulate_grad_hook(self._note_gradient)
 
-    @torch.compiler.disable
-    def __call__(self, ddp: Any, *_: object) -> None:
+    def _note_forward(self, ddp: Any) -> None:
+        if distributed.is_joining(ddp):
+            raise UsageError("DDP's join() cannot exchange rows. Put tbe.optimize() after the wrapping.")
         self.is_due |= torch.is_grad_enabled() and ddp.require_backward_grad_sync
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _ignore_forward, ()  # a copy's tables are stock ones
 
     @torch.compiler.disable
     def _note_gradient(self, _: object = None) -> None:
@@ -111,11 +117,3 @@ class _Exchange:
         gathered = [torch.empty_like(padded) for _ in range(self.group.size())]
         dist.all_gather(gathered, padded, group=self.group)
         return gathered
-
-
-def _ignore_forward() -> Any:
-    return _do_nothing
-
-
-def _do_nothing(*_: object) -> None:
-    pass

@@ -25,6 +25,25 @@ class Optimized(torch.optim.Optimizer):
     _stock_class: Any
     _opt_called = False
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """`type(optimizer)(...)` gives a stock one."""
+        return cls._stock_class(*args, **kwargs)
+
+    @property
+    def state(self) -> Any:
+        self._tbe.show_state()
+        return self._tbe.state
+
+    @state.setter
+    def state(self, value: Any) -> None:
+        self._tbe.show_state()
+        vars(self)["state"] = value
+
+    def add_param_group(self, *args: Any, **kwargs: Any) -> None:
+        super().add_param_group(*args, **kwargs)
+        for retake in list(self._tbe.retakes.values()):
+            retake()
+
     @traced.with_hooks
     @engine.only_inlined
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -36,13 +55,14 @@ class Optimized(torch.optim.Optimizer):
         return loss
 
     @engine.only_inlined
-    def zero_grad(self, set_to_none: bool = True) -> None:
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         if traced.is_whole_step():
+            set_to_none = args[0] if args else kwargs.get("set_to_none", True)
             for group in groups_of(self):
                 for parameter in group["params"]:
                     parameter.grad = None if set_to_none or parameter.grad is None else parameter.grad.zero_()
         else:
-            super().zero_grad(set_to_none)
+            super().zero_grad(*args, **kwargs)
         for companion in self._tbe.companions:
             companion.zero_grad()
 
@@ -61,6 +81,7 @@ class Optimized(torch.optim.Optimizer):
                     held.warn_slow(table.spec, obstacle or cause)
                 if obstacle or formula is None:
                     tables.hand_back(table)
+                    table.weight.grad = held.ordinary(table.weight.grad)  # type: ignore[arg-type]
                 else:
                     numbers[table.number] = values
                     tables.make_ready(table, group, formula, decays)
@@ -90,21 +111,22 @@ class Optimized(torch.optim.Optimizer):
         try:
             for weight in hidden:
                 weight.grad = None
-            (step.__wrapped__ if getattr(step, "hooked", False) else step)(self)
+            with self._tbe.privately():
+                (step.__wrapped__ if getattr(step, "hooked", False) else step)(self)
         finally:
             for weight, grad in zip(hidden, grads, strict=True):
                 weight.grad = grad
 
-    def state_dict(self) -> dict[str, Any]:
-        self._catch_up()
-        stored = super().state_dict()
+    def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        self._synchronise()
+        stored = super().state_dict(*args, **kwargs)
         if self._tbe.formula is formulas.SparseAdam:
             stored["state"] = {key: {**own, "step": int(own["step"])} for key, own in stored["state"].items()}
         if self._tbe.companions:
             stored[_COMPANIONS] = [companion.state_dict() for companion in self._tbe.companions]
         return stored
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         tables, companions = self._tbe, state_dict.get(_COMPANIONS, ())
         if len(companions) != len(tables.companions):
             raise CheckpointError(
@@ -113,7 +135,8 @@ class Optimized(torch.optim.Optimizer):
             )
         for companion, stored in zip(tables.companions, companions, strict=True):
             companion._check_state_dict(stored)
-        super().load_state_dict({key: value for key, value in state_dict.items() if key != _COMPANIONS})
+        with tables.privately():
+            super().load_state_dict({k: v for k, v in state_dict.items() if k != _COMPANIONS}, *args, **kwargs)
         tables.counts.clear()
         tables.version += 1
         for table in tables.by_weight.values():
@@ -122,14 +145,29 @@ class Optimized(torch.optim.Optimizer):
             companion.load_state_dict(stored)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        """A copy or a pickle is the stock optimizer again."""
-        self._catch_up()
-        return object.__new__, (self._stock_class,), {k: v for k, v in self.__getstate__().items() if k != "_tbe"}
+        """A copy or a pickle is the stock optimizer again, unless it has `tbe.optim` optimizers to step."""
+        self._synchronise()
+        tables, state = self._tbe, {k: v for k, v in self.__getstate__().items() if k != "_tbe"}
+        if not tables.companions:
+            return object.__new__, (self._stock_class,), state
+        rates = [companion._tables.rates for companion in tables.companions]
+        return _blank, (self._stock_class,), {**state, _COMPANIONS: (1, tables.companions, rates, tables.added)}
 
-    def _catch_up(self) -> None:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if _COMPANIONS in state:  # load_state_dict comes here too
+            tables = self._tbe = TorchTables(self, formulas.formula_for(self._stock_class), False)
+            _version, tables.companions, rates, tables.added = state.pop(_COMPANIONS)
+            for companion, own in zip(tables.companions, rates, strict=True):
+                companion._tables.leader, companion._tables.rates = self, own
+        super().__setstate__(state)
+
+    def _synchronise(self) -> None:
         bounds.synchronise(table.weight for table in self._tbe.by_weight.values())
-        for table in self._tbe.by_weight.values():
-            self._tbe.catch_up(table)
+
+
+def _blank(stock: type) -> Optimized:
+    """Pickles name this function."""
+    return object.__new__(subclass(stock))
 
 
 @functools.cache

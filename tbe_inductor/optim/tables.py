@@ -47,7 +47,7 @@ class OptimizerTables:
         self.updater = Updater()
         self.updates = 0  # since the last step()
         self.leader: Any = None  # the optimizer that `tbe.optimize` has put in charge of this one
-        self._rates: tuple[float, list[float]] = 1.0, []  # the leader's and each group's, at that time
+        self.rates: tuple[float, list[float]] = 1.0, []  # the leader's and each group's, at that time
         self._warned: set[str] = set()
         self.seeds: dict[int, Tensor] = {}  # of the tables that are rounded stochastically
         self._rules: dict[tuple[settings.Shape, int, bool], Rule] = {}
@@ -124,13 +124,19 @@ class OptimizerTables:
         """From now on the rates rise and fall with that of the leader's first group."""
         first = leader.param_groups[0]
         self.leader, rates = leader, [float(group["lr"]) for group in self.optimizer.param_groups]
-        self._rates = float(first.get("initial_lr", first["lr"])), rates
+        self.rates = float(first.get("initial_lr") or first["lr"] or leader.defaults.get("lr", 0)), rates
+        if not self.rates[0]:
+            warnings.warn(
+                f"{type(leader).__name__} has lr=0, so the rate of {type(self.optimizer).__name__} cannot change in "
+                "proportion to it. Construct it with its peak rate, and lower that afterwards.",
+                stacklevel=4,
+            )
 
     def rate(self, position: int) -> Any:
         """Of a group. Dynamo traces this."""
-        if self.leader is None or not self._rates[0] or position >= len(self._rates[1]):
+        if self.leader is None or not self.rates[0] or position >= len(self.rates[1]):
             return groups_of(self.optimizer)[position]["lr"]
-        return groups_of(self.leader)[0]["lr"] * (self._rates[1][position] / self._rates[0])
+        return groups_of(self.leader)[0]["lr"] * (self.rates[1][position] / self.rates[0])
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned:

@@ -1,14 +1,16 @@
 """The tables of a `torch.optim` optimizer, with their state in torch's form, and the kernels that step them."""
 
 import array
+import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..errors import ShapeError
+from ..errors import ShapeError, SlowPathWarning
 from ..launch import SweepPlan, Target
 from ..memory import empty_table
 from ..ops import held
@@ -23,6 +25,8 @@ from .formulas import Formula
 from .ownership import AnyTable
 
 Group = Mapping[str, Any]
+_AWAKE = 0.5  # the stamp of a row that is awake before the first step
+_OFTEN = 20  # steps in a row
 
 
 @dataclasses.dataclass(eq=False)
@@ -37,6 +41,8 @@ class TorchTable:
     decays: Mapping[str, float] = dataclasses.field(default_factory=dict)  # that sleeping rows are missing
     stamps: Tensor | None = None
     identity: object = None  # of all that its targets were made from
+    shown_at: float | None = None  # the step after which the program last saw its state, until it is stepped eagerly
+    shown_in_a_row: int = 0
 
     @property
     def spec(self) -> TableSpec:
@@ -60,12 +66,38 @@ class TorchTables:
         self.tables: list[TorchTable] = []
         self.by_weight: dict[int, TorchTable] = {}
         self.companions: list[Any] = []  # the `tbe.optim` optimizers that it steps too
+        self.added: list[Tensor] = []  # their tables that the last group has been given
+        self.retakes: dict[int, Callable[[], None]] = {}  # each repeats the line for one model
+        self.is_private = False  # whether torch or we are the ones to read `optimizer.state`
         self.counts: dict[Tensor, Tensor] = {}  # the steps of each Parameter, where torch does not count them
         self.version = 0  # changes with anything that a traced step has taken for granted
         self.formulas: list[Formula] = []  # of each group, in a traced step
         self.sweeps: dict[int, tuple[Target, bool]] = {}
         self.updater = Updater()
         self._sweep_plans: dict[object, SweepPlan] = {}
+
+    @property
+    def state(self) -> Any:
+        """`optimizer.state` as it is stored, without the decay that sleeping rows have missed."""
+        return self.optimizer.__dict__["state"]
+
+    @contextlib.contextmanager
+    def privately(self) -> Iterator[None]:
+        before, self.is_private = self.is_private, True
+        try:
+            yield
+        finally:
+            self.is_private = before
+
+    @torch.compiler.disable
+    def show_state(self) -> None:
+        """Makes the state what torch's would be, and wakes all rows, as the program may go on to change it."""
+        for table in () if self.is_private else self.by_weight.values():
+            if table.stamps is None or (count := self._count(table)) is None or count == table.shown_at:
+                continue
+            self.catch_up(table)
+            table.stamps.fill_(max(count, _AWAKE))
+            table.shown_at, table.shown_in_a_row = count, table.shown_in_a_row + 1
 
     def add(self, modules: list[AnyTable]) -> TorchTable:
         table = TorchTable(self.optimizer, len(self.tables), modules[0].weight, modules)
@@ -108,7 +140,7 @@ class TorchTables:
 
     def count_of(self, weight: Tensor) -> Tensor:
         """A 0-d tensor of the steps that it has had. Dynamo traces this."""
-        return self.optimizer.state[weight]["step"] if self.formula.counts_steps else self.counts[weight]
+        return self.state[weight]["step"] if self.formula.counts_steps else self.counts[weight]
 
     def tensors(self, numbers: Sequence[int]) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
         """These tables' weights, state and seeds, as the op `update` takes them. Dynamo traces this."""
@@ -119,7 +151,7 @@ class TorchTables:
     def init_state(self, weight: Tensor, group: Group, formula: Formula) -> bool:
         """Makes what torch would at a Parameter's first step. Returns whether it has had none."""
         names = formula.state()
-        state = self.optimizer.state[weight] if names else {}
+        state = self.state[weight] if names else {}
         is_new = all(state.get(name) is None for name in names)
         if not formula.counts_steps:
             count = self.counts.setdefault(weight, torch.tensor(0.0, device="cpu"))
@@ -138,6 +170,14 @@ class TorchTables:
     def make_ready(self, table: TorchTable, group: Group, formula: Formula, decays: Mapping[str, float]) -> None:
         """Sees to the table's state and targets."""
         weight = table.weight
+        if table.shown_at is None:
+            table.shown_in_a_row = 0
+        elif table.stamps is not None:
+            table.stamps.fill_(self._count(table) or _AWAKE)  # which may have been reset
+        if table.shown_in_a_row == _OFTEN:
+            message = f"optimizer.state is read after every step, which costs a pass over table {table.spec.name!r}."
+            warnings.warn(message, SlowPathWarning, stacklevel=2)
+        table.shown_at = None
         if table.formula is formula and table.decays == decays and table.identity == self._identity(table):
             return
         self.catch_up(table)
@@ -147,6 +187,7 @@ class TorchTables:
         elif is_new or table.stamps is None or table.formula is not formula:
             with torch.inference_mode(False):
                 table.stamps = empty_table((len(weight),), torch.float32, weight.device).copy_(self.count_of(weight))
+            table.stamps.clamp_(min=0 if is_new else _AWAKE)
         else:
             table.stamps = table.stamps.to(weight.device)
         table.formula, table.decays = formula, decays
@@ -210,7 +251,7 @@ class TorchTables:
     @torch.no_grad()
     def catch_up(self, table: TorchTable) -> None:
         """Gives sleeping rows the decay that they have missed, so that the state is what torch's would be."""
-        state = self.optimizer.state.get(table.weight, {})
+        state = self.state.get(table.weight, {})
         if table.stamps is None or not table.decays or not isinstance(state.get("step"), Tensor):
             return
         count = state["step"].to(table.stamps.device)
@@ -218,20 +259,24 @@ class TorchTables:
         for name, decay in table.decays.items():
             if name in state:
                 state[name].mul_((decay ** missed.double()).float().to(state[name].device)[:, None])
-        table.stamps.copy_(torch.where(table.stamps > 0, count, -count))
+        table.stamps.copy_(torch.where(table.stamps > 0, count.clamp(min=_AWAKE), -count))
 
     def hand_back(self, table: TorchTable, is_replaced: bool = False) -> None:
         """Lets torch step or load the table."""
         if table.formula is not None:
             if not is_replaced:
                 self.catch_up(table)
-            if self.formula is formulas.SparseAdam and "step" in (state := self.optimizer.state.get(table.weight, {})):
+            if self.formula is formulas.SparseAdam and "step" in (state := self.state.get(table.weight, {})):
                 state["step"] = int(state["step"])
             table.formula = table.stamps = table.identity = None
             self.updater.targets.pop(table.number, None)
             self.updater.retarget({})
             self.sweeps.pop(table.number, None)
             self.version += 1
+
+    def _count(self, table: TorchTable) -> float | None:
+        count = self.state.get(table.weight, {}).get("step", self.counts.get(table.weight))
+        return None if count is None else float(count)
 
     def _with_formulas(self) -> list[tuple[TorchTable, Tensor, Formula]]:
         pairs = [(weight, group) for group in self.optimizer.param_groups for weight in group["params"]]
@@ -241,12 +286,12 @@ class TorchTables:
         return SweepPlan(launcher_for(device), [self.sweeps[number] for number in numbers])
 
     def _state(self, table: TorchTable) -> list[Tensor]:
-        state = [self.optimizer.state[table.weight][name] for name in table.formula.state()]  # type: ignore[union-attr]
+        state = [self.state[table.weight][name] for name in table.formula.state()]  # type: ignore[union-attr]
         return state if table.stamps is None else [*state, table.stamps]
 
     def _identity(self, table: TorchTable) -> object:
         # The targets keep these tensors alive, so another cannot take the id of one.
-        tensors = [table.weight, *self.optimizer.state.get(table.weight, {}).values()]
+        tensors = [table.weight, *self.state.get(table.weight, {}).values()]
         return table.weight.shape, [(id(t), t.data_ptr()) for t in tensors if isinstance(t, Tensor) and not t.is_sparse]
 
 

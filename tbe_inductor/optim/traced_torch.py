@@ -61,7 +61,7 @@ class _Values:
 def _step_dense(tables: Any, formula: formulas.Formula, parameter: Tensor, values: list[Tensor]) -> None:
     count = tables.count_of(parameter).add_(1).double()
     hyper = _Values(dict(zip((*formula.options, "step"), (*values, count), strict=True)))
-    old = {name: tables.optimizer.state[parameter][name] for name in formula.state()}
+    old = {name: tables.state[parameter][name] for name in formula.state()}
     state = _Values(old)
     parameter.copy_(formula.update(parameter, parameter.grad, state, hyper))  # type: ignore[arg-type]
     for name, tensor in old.items():
@@ -103,7 +103,7 @@ def _prepare(handle: Tensor, due: tuple[tuple[bool, ...], ...]) -> tuple[Any, ..
                 fused.append((g, table.number))
             count = tables.count_of(weight)
             count.data = count.data.to(weight.device)  # or its increment would cut a CUDA graph
-            for tensor in (count, *optimizer.state.get(weight, {}).values(), table and table.stamps):
+            for tensor in (count, *tables.state.get(weight, {}).values(), table and table.stamps):
                 if isinstance(tensor, Tensor):
                     engine.mark_static(tensor)
     for _, number in fused:

@@ -95,6 +95,28 @@ def test_it_equals_stock_ddp_and_ranks_keep_the_same_bits(pair, options):
     pair.run(equals_stock_ddp, **options)
 
 
+def stays_in_step(way):
+    model = Model()
+    optimizer = tbe.optimize(model, torch.optim.Adam(model.parameters()))
+    wrapped = DDP(model)
+    if way == "join":
+        with pytest.raises(tbe.errors.UsageError, match="after the wrapping"), wrapped.join():
+            wrapped(draw(0))
+        return
+    if way == "copy":
+        wrapped, optimizer = copy.deepcopy((wrapped, optimizer))
+    wrapped.forward(draw(dist.get_rank())).backward()
+    optimizer.step()
+    both = [None, None]
+    dist.all_gather_object(both, [parameter.detach() for parameter in wrapped.parameters()])
+    assert_same_bits(*both)
+
+
+@pytest.mark.parametrize("way", ["forward", "copy", "join"])
+def test_other_ways_to_run_it_keep_ranks_equal_or_are_refused(pair, way):
+    pair.run(stays_in_step, way)
+
+
 def sends_no_table():
     model = nn.Sequential(nn.Embedding(10_000, 4), nn.Linear(4, 1))
     optimizer = tbe.optimize(model, torch.optim.Adam(model.parameters()))

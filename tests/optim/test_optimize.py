@@ -130,10 +130,25 @@ class Loop:
 
     def look_for_nans(self):
         (self.loss() * torch.nan).backward()
-        self.seen += [self.model.tags.weight.grad.isnan().sum(), self.model.item.weight.grad.isinf().any()]
+        self.look()
         self.optimizer.zero_grad()
+        self.loss().backward()
+        self.look()
+        grad = self.model.item.weight.grad
+        self.seen += [grad.abs().max(), grad.abs().mean(), grad.pow(2).sum()]
         with torch.autograd.set_detect_anomaly(True):
             self.plain()
+
+    def look(self):
+        grad = self.model.tags.weight.grad
+        self.seen += [grad.isnan().sum(), (grad.isnan() | grad.isinf()).any(), torch.isfinite(grad).all()]
+        self.seen.append((~grad.isfinite()).sum())
+
+    def edit_state(self):
+        for state in self.optimizer.state.values():
+            for name, value in state.items():
+                state[name] = value.flip(0) if value.dim() else value.zero_()
+        self.plain()
 
     def zero_in_place(self):
         self.loss().backward()
@@ -199,7 +214,7 @@ class Loop:
 
 
 SMALL = """plain scheduled accumulate clip_norm clip_foreach clip_value scale overflow skip zero_in_place never_zero
-    look_for_nans closure some_inputs freeze change_decay resume""".split()
+    look_for_nans edit_state closure some_inputs freeze change_decay resume""".split()
 DENSE = "hook penalty edit functional_grad convert".split()
 
 
