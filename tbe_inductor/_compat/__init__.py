@@ -160,6 +160,11 @@ def is_step_observed(optimizer: torch.optim.Optimizer) -> bool:
     return bool(hooks) or (not torch.compiler.is_dynamo_compiling() and torch.autograd._profiler_enabled())
 
 
+def note_step(optimizer: torch.optim.Optimizer) -> None:
+    """Tells a scheduler that the optimizer has stepped."""
+    vars(optimizer)["_opt_called"] = True
+
+
 def has_schedulers_step(optimizer: torch.optim.Optimizer) -> bool:
     """Whether a scheduler has wrapped `optimizer.step`, and nothing else has."""
     step: Any = vars(optimizer).get("step")

@@ -137,8 +137,9 @@ class _Chain:
     def _value(self, node: fx.Node, dims: int) -> Value:
         if node in self.values:
             return self.values[node]
-        if node.target in _CONSTANTS and _example(node).dtype == torch.float32 and type(node.args[-1]) in (int, float):
-            return self.f.value(node.args[-1])
+        is_constant = node.target in _CONSTANTS and _example(node).dtype == torch.float32
+        if is_constant and isinstance(fill := node.args[-1], int | float):
+            return self.f.value(fill)
         if (node, dims) not in self.operands:
             self.operands.append((node, dims))
         return self.f.add(Node("input", (), Scope.ELEMENT, f"operand{self.operands.index((node, dims))}"))

@@ -86,7 +86,11 @@ def _uses(graph: fx.Graph) -> dict[fx.Node, str]:
             merged = {node}.union(*(groups[source] for source in sources))
             groups.update(dict.fromkeys(merged, merged))
 
-    readers = {node: {user for member in group for user in member.users} - group for node, group in groups.items()}
+    # Compiled autograd leaves these behind, unused.
+    blanks = {u for node in groups for u in node.users if u.target is aten.new_empty_strided.default and not u.users}
+    for blank in blanks:
+        codegen.replace_lowering(blank, lambda *_, **__: None)
+    readers = {node: {u for member in group for u in member.users} - group - blanks for node, group in groups.items()}
     dense = {
         node for node in groups if any(u.op != "output" and u.target is not training.update for u in readers[node])
     }

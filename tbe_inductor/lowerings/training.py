@@ -31,7 +31,7 @@ _COPIES = (aten.clone.default, *_VIEWS)
 def _(handle: Any, tables: list[Any], after: list[Any], *arguments: Any) -> None:
     node = V.graph.current_node
     taker, sources = _taker(node), list(_arguments(node).values())[3:]
-    last = taker or next(reversed(V.graph.graph.nodes))
+    last = taker or V.graph.graph.output_node()
     kept = fx.node.map_arg(sources, lambda source: _intact(source, node, last))
     if taker is None:
         for buffer in pytree.tree_leaves(kept):  # they are read after the graph has returned

@@ -196,20 +196,23 @@ def dense_cause(grad: Tensor) -> str:
         return grad.content.cause or "its gradient was made an ordinary tensor"
     return (
         "its weight is used other than through its module (a tied layer, a penalty, indexing), or a hook, DDP, "
-        "create_graph or a compiled step made its gradient"
+        "create_graph, compiled autograd or a compiled step made its gradient"
     )
 
 
-def warn_slow(table: TableSpec, cause: str) -> None:
+def warn_slow(table: TableSpec, cause: str, is_by_rows: bool = False) -> None:
+    """`is_by_rows` if its rule visits only the rows that were looked up, which a dense gradient does not tell."""
     if table[:3] not in slow_causes:
         slow_causes[table[:3]] = cause
-        message = f"Table {table.name!r} gets a gradient of its own size, which is right but slow: {cause}."
+        message = f"Table {table.name!r} gets a gradient of its own size, which is slow: {cause}."
+        if is_by_rows:
+            message += " Only its rows that are not all zero count as touched, and any max_gradient clamps their sums."
         warnings.warn(message, SlowPathWarning, stacklevel=2)
 
 
-def warn_if_dense(table: TableSpec, grad: Tensor) -> None:
+def warn_if_dense(table: TableSpec, grad: Tensor, is_by_rows: bool) -> None:
     if cause := dense_cause(grad):
-        warn_slow(table, cause)
+        warn_slow(table, cause, is_by_rows)
 
 
 # The ops that keep a gradient small. Each returns NotImplemented where it cannot.

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from .. import _compat
 from .._compat import distributed, engine
 from ..errors import ArgumentTypeError, ConfigError, UsageError
 from ..rules import State
@@ -45,7 +46,6 @@ class FusedOptimizer(torch.optim.Optimizer):
     _step_supports_amp_scaling = True
     # `apply_optimizer_in_backward` constructs one for a bare Parameter. It trains nothing: a sharder takes its place.
     _awaits_sharder = False
-    _opt_called = False
     _norms: tuple[Tensor, ...] = ()  # that clipping has found since the last step
 
     def __init__(
@@ -152,6 +152,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         }
         loss = None if closure is None else torch.enable_grad()(closure)()
         self._check_step()
+        _compat.note_step(self)
         if scaler and self._in_backward:
             raise UsageError(
                 "GradScaler needs an optimizer constructed with in_backward=False. With in_backward=True, "

@@ -23,7 +23,6 @@ _COMPANIONS = "tbe_optimizers"
 class Optimized(torch.optim.Optimizer):
     _tbe: TorchTables
     _stock_class: Any
-    _opt_called = False
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """`type(optimizer)(...)` gives a stock one."""
@@ -69,6 +68,7 @@ class Optimized(torch.optim.Optimizer):
     @torch.compiler.disable
     def _step(self) -> None:
         tables, numbers = self._tbe, {}
+        _compat.note_step(self)
         refuse_fsdp([module for table in tables.by_weight.values() for module in table.modules])
         for group in self.param_groups:
             due = [tables.by_weight[id(p)] for p in group["params"] if id(p) in tables.by_weight and p.grad is not None]
@@ -78,7 +78,7 @@ class Optimized(torch.optim.Optimizer):
                 cause = held.dense_cause(table.weight.grad)  # type: ignore[arg-type]
                 obstacle = tables.obstacle(table, group) or ("" if tables.touched_only else cause)
                 if obstacle or cause:
-                    held.warn_slow(table.spec, obstacle or cause)
+                    held.warn_slow(table.spec, obstacle or cause, is_by_rows=not obstacle)
                 if obstacle or formula is None:
                     tables.hand_back(table)
                     table.weight.grad = held.ordinary(table.weight.grad)  # type: ignore[arg-type]

@@ -133,10 +133,15 @@ class OptimizerTables:
             )
 
     def rate(self, position: int) -> Any:
-        """Of a group. Dynamo traces this."""
-        if self.leader is None or not self.rates[0] or position >= len(self.rates[1]):
-            return groups_of(self.optimizer)[position]["lr"]
-        return groups_of(self.leader)[0]["lr"] * (self.rates[1][position] / self.rates[0])
+        """Of a group, which follows the leader unless the program has set its rate. Dynamo traces this."""
+        group, (peak, rates) = groups_of(self.optimizer)[position], self.rates
+        own = group["lr"]
+        if self.leader is None or not peak or position >= len(rates) or "initial_lr" in group:
+            return own
+        # Unlike ==, these leave a float an input of the graph.
+        if not isinstance(own, int | float) or own < rates[position] - 1e-15 or own > rates[position] + 1e-15:
+            return own
+        return groups_of(self.leader)[0]["lr"] * (rates[position] / peak)
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned:
@@ -188,7 +193,7 @@ class OptimizerTables:
                     f"Table {binding.name!r} got a gradient from outside its lookup, where its cached rows are not "
                     'seen. Use placement="host" or "device" for a table that is also used densely.'
                 )
-            held.warn_if_dense(binding.spec, grad)
+            held.warn_if_dense(binding.spec, grad, is_by_rows=True)
             found.append((number, binding.spec, getattr(table, "device", table.weight.device), grad))
         return held.gradients_of(found)
 
@@ -208,8 +213,6 @@ class OptimizerTables:
         """Brings the targets up to date, and returns the hyperparameters of all groups."""
         if self.seed is None:
             self.seed = torch.initial_seed()  # drawing one would shift the random numbers that the model gets
-        for position, group in enumerate(self.optimizer.param_groups if self.leader else ()):
-            group["lr"] = self.rate(position)
         shapes, values = zip(*self._settings(), strict=True)
         weights = self.weights()
         if self._snapshot != self._take_snapshot(shapes, weights) or not self._guard(*weights):
@@ -223,7 +226,9 @@ class OptimizerTables:
         """Those of these tables that the running pass has been limited to, if it has."""
         if not engine.has_inputs():
             return None
-        if names := [self.bindings[n].name for n in itertools.compress(numbers, map(engine.is_asked_for, weights))]:
+        # Dynamo turns a backward() that it traces into such a call.
+        asked = () if engine.traces_backward() else map(engine.is_asked_for, weights)
+        if names := [self.bindings[number].name for number in itertools.compress(numbers, asked)]:
             raise UsageError(
                 f"torch.autograd.grad() was asked for the gradients of the tables {names}, which are updated inside "
                 "backward() and have none. No table was changed. Construct the optimizer with in_backward=False."
@@ -248,7 +253,9 @@ class OptimizerTables:
         return Owner.describe(binding.number, self.optimizer._in_backward, rule.key)
 
     def _settings(self) -> list[settings.Settings]:
-        return [settings.read(group, self.optimizer._options) for group in self.optimizer.param_groups]
+        groups = self.optimizer.param_groups
+        groups = [{**group, "lr": self.rate(g)} for g, group in enumerate(groups)] if self.leader else groups
+        return [settings.read(group, self.optimizer._options) for group in groups]
 
     def _take_snapshot(self, shapes: Sequence[settings.Shape], weights: Sequence[Tensor]) -> object:
         # The targets keep these tensors alive, so another tensor cannot take the id or the address of one.

@@ -245,7 +245,7 @@ class TorchTables:
     def apply(self, numbers: Sequence[int], grads: Sequence[Tensor], hypers: Tensor) -> None:
         """The host's part of a traced step."""
         for number, grad in zip(numbers, grads, strict=True):
-            held.warn_if_dense(self.tables[number].spec, grad)
+            held.warn_if_dense(self.tables[number].spec, grad, self.touched_only)
         self.prepare(numbers, grads, hypers)()
 
     @torch.no_grad()

@@ -34,10 +34,9 @@ def with_hooks(function: Any) -> Any:
     @functools.wraps(function)
     @engine.only_inlined
     def step(self: Any, *args: Any, **kwargs: Any) -> Any:
-        self._opt_called = True
         return (observed if _compat.is_step_observed(self) else function)(self, *args, **kwargs)
 
-    # A scheduler would otherwise set that flag from a wrapper of its own, which Dynamo refuses to trace (2.14).
+    # A scheduler would otherwise set its flag from a wrapper of its own, which Dynamo refuses to trace (2.14).
     vars(step).update(hooked=True, _wrapped_by_lr_sched=True)
     return step
 
@@ -76,7 +75,10 @@ def zero_grad(optimizer: "FusedOptimizer") -> None:
 def as_tensors(values: Sequence[Any], device: torch.device) -> list[Tensor]:
     """In float64. A float stays an input of the graph as long as it only multiplies a tensor."""
     one = torch.ones((), dtype=torch.float64, device=device)
-    return [value.to(one).reshape(()) if isinstance(value, Tensor) else one * value for value in values]
+    return [
+        one * value if isinstance(value, int | float) else torch.as_tensor(value).to(one).reshape(())
+        for value in values
+    ]
 
 
 @torch.compiler.assume_constant_result
@@ -92,7 +94,7 @@ def _numbers(group: dict[str, Any], rate: Any, options: tuple[str, ...]) -> list
         for item in value if isinstance(value, tuple | list) else [value]:
             if item is None or isinstance(item, bool | str):
                 guard(item)
-            elif isinstance(item, Tensor) or settings.is_valid(option, item):
+            elif not isinstance(item, int | float) or settings.is_valid(option, item):
                 numbers.append(item)
     return numbers
 
@@ -102,6 +104,7 @@ def _prepare(handle: Tensor, lost: int, count: int, graded: tuple[int, ...]) -> 
     """The text of the step, and the numbers of the tables that the graph is to write."""
     tables = named_by(handle)
     tables.optimizer._check_step()
+    _compat.note_step(tables.optimizer)
     tables.refresh()
     bindings = [b for b in tables.bindings if all(getattr(t, "placement", "device") == "device" for t in b.tables)]
     targets = {binding.number: tables.updater.targets[binding.number] for binding in bindings}

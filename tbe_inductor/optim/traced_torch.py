@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _compat
 from .._compat import engine
 from ..ops import held
 from ..ops.training import TracedStep, TracedTable
@@ -84,6 +85,7 @@ def _prepare(handle: Tensor, due: tuple[tuple[bool, ...], ...]) -> tuple[Any, ..
     """`update`'s text, its tables' groups and numbers, other Parameters' groups and positions, and its assumptions."""
     tables = named_by(handle)
     optimizer, described, fused, dense = tables.optimizer, [], [], []
+    _compat.note_step(optimizer)
     tables.formulas = list(map(tables.formula_of, optimizer.param_groups))
     for g, (group, formula) in enumerate(zip(optimizer.param_groups, tables.formulas, strict=True)):
         for position, weight in enumerate(group["params"]):

@@ -127,3 +127,22 @@ def test_a_rule_of_ours_survives_a_copy_and_leaves_at_release():
     torch.testing.assert_close(*(own_model.state_dict() for own_model, _ in pairs))
     tbe.release(model)
     assert len(optimizer.param_groups[0]["params"]) == 2
+
+
+def test_a_rule_of_ours_keeps_a_rate_that_the_program_sets():
+    model = nn.Sequential(nn.Embedding(6, 4), nn.Linear(4, 1))
+    rule, before = tbe.optim.SGD(model, lr=0.5), model[0].weight.detach().clone()
+    optimizer = tbe.optimize(model, optim.SGD(tbe.dense_parameters(model), lr=0.01))
+    rule.param_groups[0]["lr"] = 0.0
+    assert torch.equal(train(model[0], optimizer), before)
+
+
+def test_compiled_autograd_keeps_the_gradient_small():
+    table = nn.Embedding(6, 4)
+    tbe.optimize(table, optim.SGD(table.parameters()))
+    for passes in (1, 2):
+        loss = table(IDS).sum()
+        with torch._dynamo.compiled_autograd._enable(torch.compile):
+            loss.backward()
+        assert passes == 2 or is_small(table.weight.grad)
+    torch.testing.assert_close(table.weight.grad[:3, 0], torch.tensor([2.0, 4.0, 0.0]))
