@@ -30,13 +30,14 @@ class Optimized(torch.optim.Optimizer):
 
     @property
     def state(self) -> Any:
-        self._tbe.show_state()
+        if not torch.compiler.is_dynamo_compiling():
+            self._tbe.show_state()
         return self._tbe.state
 
     @state.setter
     def state(self, value: Any) -> None:
         self._tbe.show_state()
-        vars(self)["state"] = value
+        vars(self)["state"] = self._tbe.state = value
 
     def add_param_group(self, *args: Any, **kwargs: Any) -> None:
         super().add_param_group(*args, **kwargs)
@@ -57,7 +58,7 @@ class Optimized(torch.optim.Optimizer):
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         if traced.is_whole_step():
             set_to_none = args[0] if args else kwargs.get("set_to_none", True)
-            for group in groups_of(self):
+            for group in groups_of(self._tbe):
                 for parameter in group["params"]:
                     parameter.grad = None if set_to_none or parameter.grad is None else parameter.grad.zero_()
         else:
@@ -155,10 +156,12 @@ class Optimized(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if _COMPANIONS in state:  # load_state_dict comes here too
+            vars(self)["state"] = state["state"]
             tables = self._tbe = TorchTables(self, formulas.formula_for(self._stock_class), False)
             _version, tables.companions, rates, tables.added = state.pop(_COMPANIONS)
             for companion, own in zip(tables.companions, rates, strict=True):
                 companion._tables.leader, companion._tables.rates = self, own
+        self._tbe.state = state.get("state", self._tbe.state)
         super().__setstate__(state)
 
     def _synchronise(self) -> None:

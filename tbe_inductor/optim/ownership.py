@@ -68,9 +68,12 @@ class TableBinding:
 Seat = TableBinding  # pickles of an optimizer may name it so
 
 
-def groups_of(optimizer: Any) -> list[dict[str, Any]]:
-    """For traced code. At `optimizer.param_groups` Dynamo would specialise on the rates, and rewrite the groups."""
-    return optimizer.__dict__["param_groups"]
+def groups_of(tables: Any) -> list[dict[str, Any]]:
+    """An optimizer's groups, for traced code, which must not reach them through the optimizer itself.
+
+    Dynamo would specialise on the rates, and in 2.11 take the Parameters for constants that `backward()` passes over.
+    """
+    return tables.attributes["param_groups"]
 
 
 def as_list(modules: Any) -> list[Any]:

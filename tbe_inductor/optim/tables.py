@@ -42,6 +42,7 @@ class OptimizerTables:
         self, optimizer: "FusedOptimizer", bindings: Sequence[TableBinding] = (), seed: int | None = None
     ) -> None:
         self.optimizer, self.bindings, self.seed = optimizer, list(bindings), seed
+        self.attributes = vars(optimizer)
         self.handle = new_handle(self)
         self.lost: list[str] = []  # tables that a newer optimizer has taken
         self.updater = Updater()
@@ -134,14 +135,14 @@ class OptimizerTables:
 
     def rate(self, position: int) -> Any:
         """Of a group, which follows the leader unless the program has set its rate. Dynamo traces this."""
-        group, (peak, rates) = groups_of(self.optimizer)[position], self.rates
+        group, (peak, rates) = groups_of(self)[position], self.rates
         own = group["lr"]
         if self.leader is None or not peak or position >= len(rates) or "initial_lr" in group:
             return own
         # Unlike ==, these leave a float an input of the graph.
         if not isinstance(own, int | float) or own < rates[position] - 1e-15 or own > rates[position] + 1e-15:
             return own
-        return groups_of(self.leader)[0]["lr"] * (rates[position] / peak)
+        return groups_of(self.leader._tbe)[0]["lr"] * (rates[position] / peak)
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned:

@@ -62,6 +62,8 @@ class TorchTables:
 
     def __init__(self, optimizer: Any, formula: Any, touched_only: bool) -> None:
         self.optimizer, self.formula, self.touched_only = optimizer, formula, touched_only
+        self.state = vars(optimizer)["state"]  # as it is stored, without the decay that sleeping rows have missed
+        self.attributes = vars(optimizer)
         self.handle = new_handle(self)
         self.tables: list[TorchTable] = []
         self.by_weight: dict[int, TorchTable] = {}
@@ -75,11 +77,6 @@ class TorchTables:
         self.sweeps: dict[int, tuple[Target, bool]] = {}
         self.updater = Updater()
         self._sweep_plans: dict[object, SweepPlan] = {}
-
-    @property
-    def state(self) -> Any:
-        """`optimizer.state` as it is stored, without the decay that sleeping rows have missed."""
-        return self.optimizer.__dict__["state"]
 
     @contextlib.contextmanager
     def privately(self) -> Iterator[None]:

@@ -56,7 +56,7 @@ def step(optimizer: "FusedOptimizer") -> None:
     weights, state, seeds = tables.tensors(numbers)
     values = [
         value
-        for position, group in enumerate(groups_of(optimizer))
+        for position, group in enumerate(groups_of(tables))
         for value in _numbers(group, tables.rate(position), optimizer._options)
     ]
     hypers = torch.stack(as_tensors(values, weights[0].device if weights else torch.device("cpu")))

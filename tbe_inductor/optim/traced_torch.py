@@ -19,14 +19,14 @@ from .ownership import groups_of
 
 def can_trace(optimizer: Any) -> bool:
     """Not if a gradient has come from outside the graph, held or sparse."""
-    grads = [p.grad for group in groups_of(optimizer) for p in group["params"] if p.grad is not None]
+    grads = [p.grad for group in groups_of(optimizer._tbe) for p in group["params"] if p.grad is not None]
     is_plain = not any(isinstance(grad, held.HeldGradient) or grad.is_sparse for grad in grads)
     return is_plain and optimizer._tbe.formula is not None and not hasattr(optimizer, "found_inf")
 
 
 @torch.no_grad()
 def step(optimizer: Any) -> None:
-    tables, groups = optimizer._tbe, groups_of(optimizer)
+    tables, groups = optimizer._tbe, groups_of(optimizer._tbe)
     due = tuple(tuple(p.grad is not None for p in group["params"]) for group in groups)
     text, fused, dense, assumed = _prepare(tables.handle, due)
     for now, then in zip(_assumptions(tables), assumed, strict=True):
@@ -71,7 +71,7 @@ def _step_dense(tables: Any, formula: formulas.Formula, parameter: Tensor, value
 
 def _assumptions(tables: Any) -> tuple[Any, ...]:
     """What `_prepare` goes by, beyond the tensors. That includes the decay which sleeping rows are waiting for."""
-    groups = groups_of(tables.optimizer)
+    groups = groups_of(tables)
     flags = [1 if flag else 0 for group in groups for flag in formulas.Flags.of(group)]
     return (
         tables.version,
