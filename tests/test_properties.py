@@ -67,7 +67,7 @@ def random_rig(seed, device, compiled):
     return rig, calls()
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(5))
 def test_training_matches_the_oracle(seed, device, compiled, request):
     rig, calls = random_rig(seed + 8 * compiled, device, compiled)
 

@@ -149,7 +149,10 @@ def test_a_steps_memory_does_not_grow_with_the_rows(fast_device, compiled):
 
 
 def test_a_steps_memory_grows_in_proportion_to_the_ids(fast_device):
-    assert step_memory(fast_device, 10**5, 4 * 10**6) < 12 * step_memory(fast_device, 10**5, 4 * 10**5) + 5e6
+    """A small step may fit in memory that the allocator has kept, so it is no yardstick for a large one."""
+    bytes_per_id = 30 if fast_device == "cpu" else 100
+    for ids in (4 * 10**5, 4 * 10**6):
+        assert step_memory(fast_device, 10**5, ids) < bytes_per_id * ids + 5e6
 
 
 def test_no_tensor_of_a_step_is_as_large_as_a_table():
