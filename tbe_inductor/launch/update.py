@@ -46,20 +46,22 @@ def connected(gradients: Sequence[PendingGradient]) -> Sequence[Sequence[Pending
     """Groups gradients so that no two groups train the same table."""
     if len(gradients) == 1:
         return [gradients]
-    sharers: dict[int, list[int]] = {}
+    sharers: dict[int | None, list[int]] = {}
     for position, gradient in enumerate(gradients):
         for number in gradient.tables:
-            if number is not None:
-                sharers.setdefault(number, []).append(position)
+            sharers.setdefault(number, []).append(position)
+    sharers.pop(None, None)
     groups, seen = [], set()
     for first in range(len(gradients)):
-        members = [first] * (first not in seen)
+        if first in seen:
+            continue
+        members = [first]
         seen.add(first)
-        for member in members:
-            found = {other for number in gradients[member].tables for other in sharers.pop(number, ())} - seen  # type: ignore[arg-type]
+        for member in members:  # which grows
+            found = {other for number in gradients[member].tables for other in sharers.pop(number, ())} - seen
             seen |= found
             members += found
-        groups += [[gradients[member] for member in sorted(members)]] if members else []
+        groups.append([gradients[member] for member in sorted(members)])
     return groups
 
 
