@@ -39,8 +39,8 @@ class DLRM(nn.Module):
     def __init__(self, embeddings: nn.Module, workload: Workload, bottom: list[int], top: list[int]) -> None:
         super().__init__()
         vectors = len(workload.rows) + 1
-        self.embeddings, self.bottom = embeddings, _mlp(bottom)
-        self.top = _mlp([bottom[-1] + vectors * (vectors - 1) // 2, *top])[:-1]
+        self.embeddings, self.bottom = embeddings, mlp(bottom)
+        self.top = mlp([bottom[-1] + vectors * (vectors - 1) // 2, *top])[:-1]
         rows, columns = torch.tril_indices(vectors, vectors, -1)
         self.pairs = nn.Buffer(rows * vectors + columns)
 
@@ -50,7 +50,7 @@ class DLRM(nn.Module):
         return self.top(torch.cat([bottom, (vectors @ vectors.mT).flatten(1)[:, self.pairs]], dim=1))
 
 
-def _mlp(widths: Sequence[int]) -> Any:
+def mlp(widths: Sequence[int]) -> Any:
     return nn.Sequential(*(m for sizes in itertools.pairwise(widths) for m in (nn.Linear(*sizes), nn.ReLU())))
 
 

@@ -30,8 +30,8 @@ MAX_FEATURES = 2**20 - 1
 MAX_ROWS = 2**32 - 1
 MAX_IDS = 2**31 - 1
 
-# Version 2 added the fields that have defaults, so a text of version 1 reads as it is.
-_FORMAT_VERSION = 2
+# Each version has only added fields that have defaults, so an older text reads as it is.
+_FORMAT_VERSION = 3
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -147,6 +147,7 @@ class Spec:
     output_dtype: torch.dtype
     bounds_check: str
     sparse: bool
+    stock: bool = False  # each feature is a call of a stock module, and errors speak of that call's arguments
 
     def __post_init__(self) -> None:
         _integer("The number of features", len(self.features), 1, MAX_FEATURES)

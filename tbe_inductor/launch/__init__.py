@@ -1,6 +1,6 @@
 """Which kernels an op launches, and with what. It is written once, for eager calls and for Inductor's graphs."""
 
-from .batches import locate_bags, pack
+from .batches import Pieces, Unpacked, locate_bags, pack
 from .launcher import Address, Launcher, Length, Size
 from .lookups import LookupPlan, reading_variant
 from .sweep import SweepPlan
@@ -12,9 +12,11 @@ __all__ = [
     "Length",
     "LookupPlan",
     "PendingGradient",
+    "Pieces",
     "Size",
     "SweepPlan",
     "Target",
+    "Unpacked",
     "UpdatePlan",
     "connected",
     "locate_bags",

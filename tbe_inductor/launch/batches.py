@@ -1,5 +1,6 @@
 """Puts batches together, and locates their bags. Sizes are known on the host, so nothing here synchronises."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
@@ -15,32 +16,42 @@ from .launcher import Address, Buffer, Launcher, Size, floor_div
 aten = torch.ops.aten
 
 
-def pack(
-    launcher: Launcher,
-    ids: Sequence[Buffer],
-    offsets: Sequence[Buffer | None],
-    bags: Sequence[Size],
-    lengths: Sequence[Size],
-) -> list[Buffer]:
-    """`[indices, offsets]` of pieces that have offsets of their own, with or without the last, or bags of one length.
+@dataclasses.dataclass
+class Pieces:
+    """The ids of several features. Each has offsets of its own, with or without the last, or bags of one length."""
 
-    A piece whose offsets do not span its ids gets offsets of -1, for the lookup to refuse.
-    """
+    ids: Sequence[Buffer]
+    offsets: Sequence[Buffer | None]
+    bags: Sequence[Size]
+    lengths: Sequence[Size]
 
-    def vector(buffer: Buffer | None) -> tuple[Any, ...]:
-        if buffer is None:
-            return 0, 0, 0, 0
-        buffer, (stride,) = launcher.strided(buffer)
-        return Address(buffer), buffer.dtype.itemsize, stride * buffer.dtype.itemsize, buffer.shape[0]
+    def records(self, launcher: Launcher) -> Buffer:
+        def vector(buffer: Buffer | None) -> tuple[Any, ...]:
+            if buffer is None:
+                return 0, 0, 0, 0
+            buffer, (stride,) = launcher.strided(buffer)
+            return Address(buffer), buffer.dtype.itemsize, stride * buffer.dtype.itemsize, buffer.shape[0]
 
-    pieces = [
-        PieceRecord(*vector(own_ids), *vector(own_offsets), *sizes)
-        for own_ids, own_offsets, *sizes in zip(ids, offsets, bags, lengths, strict=True)
-    ]
+        rows = zip(self.ids, self.offsets, self.bags, self.lengths, strict=True)
+        return launcher.records([PieceRecord(*vector(ids), *vector(offsets), *sizes) for ids, offsets, *sizes in rows])
+
+
+@dataclasses.dataclass
+class Unpacked:
+    """Stands for the indices or the offsets that `pack` would make, in a lookup that reads the pieces in place."""
+
+    pieces: Pieces
+    shape: Sequence[Size]
+    dtype: torch.dtype
+
+
+def pack(launcher: Launcher, pieces: Pieces) -> list[Buffer]:
+    """`[indices, offsets]`. A piece whose offsets do not span its ids gets offsets of -1, for the lookup to refuse."""
+    ids, bags = pieces.ids, pieces.bags
     N, dtype = sum(own.shape[0] for own in ids), max((own.dtype for own in ids), key=lambda dtype: dtype.itemsize)
     packed = {"indices": launcher.empty([N], dtype), "offsets": launcher.empty([sum(bags) + 1], torch.int64)}
     parts = floor_div(N + sum(bags), 8 * SCAN * len(ids)) + 1
-    arguments = {"pieces": launcher.records(pieces), **packed, "count": len(ids), "parts": parts}
+    arguments = {"pieces": pieces.records(launcher), **packed, "count": len(ids), "parts": parts}
     launcher.run(Helper("pack", launcher.backend, dtype), arguments, [*packed.values()], programs=len(ids) * parts)
     return [*packed.values()]
 
@@ -48,7 +59,7 @@ def pack(
 def concatenate(launcher: Launcher, batches: Sequence[Batch]) -> Batch:
     """One batch that has the features of each of `batches` in turn. Its `batch_sizes` only marks it as variable."""
     ids, offsets, weights, _ = zip(*batches, strict=True)
-    indices, ends = pack(launcher, ids, offsets, [own.shape[0] - 1 for own in offsets], [0] * len(ids))
+    indices, ends = pack(launcher, Pieces(ids, offsets, [own.shape[0] - 1 for own in offsets], [0] * len(ids)))
     if all(own is None for own in weights):
         return Batch(indices, ends, None, ())
     pairs = zip(ids, weights, strict=True)
@@ -59,13 +70,11 @@ def concatenate(launcher: Launcher, batches: Sequence[Batch]) -> Batch:
 def batch_arguments(launcher: Launcher, batch: Batch, calls: Sequence[tuple[Spec, Batch]], T: int) -> dict[str, Any]:
     """What a kernel is told of `batch`, which is those of all `calls`."""
     indices, offsets, weights, batch_sizes = batch
-    arguments = {
-        "indices": launcher.contiguous(indices),
-        "offsets": launcher.contiguous(offsets),
-        "T": T,
-        "bags": offsets.shape[0] - 1,
-        "N": indices.shape[0],
-    }
+    arguments = {"T": T, "bags": offsets.shape[0] - 1, "N": indices.shape[0]}
+    if isinstance(indices, Unpacked):
+        arguments["pieces"] = indices.pieces.records(launcher)
+    else:
+        arguments.update(indices=launcher.contiguous(indices), offsets=launcher.contiguous(offsets))
     if weights is not None:
         arguments["per_sample_weights"] = launcher.contiguous(weights)
     return arguments if batch_sizes is None else arguments | locate_bags(launcher, calls)

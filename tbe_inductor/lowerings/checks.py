@@ -67,6 +67,18 @@ def report(launcher: GraphLauncher, spec: Spec, errors: Any, features: Any, firs
     Notes.of_graph().checked.append(errors)
 
 
+def check_ids(launcher: GraphLauncher, spec: Spec, any_outside: Any, ids: Sequence[Any]) -> None:
+    flag, *tensors = inputs = list(map(codegen.in_memory, [any_outside, *ids]))
+
+    def write(wrapper: Any, _: object) -> None:
+        call = f"refuse_ids({_spec(wrapper, spec)}, [{', '.join(tensor.codegen_reference() for tensor in tensors)}])"
+        wrapper.writeline(f"if {flag.codegen_reference()}: {_module(wrapper, 'bounds')}.{call}")
+
+    done = codegen.Statement(launcher.device, write, inputs, layout=launcher.layout([0], torch.int64))
+    done.is_kept = True
+    Notes.of_graph().checked.append(done)
+
+
 def report_backward(launcher: GraphLauncher, specs: Sequence[Spec], errors: Any) -> None:
     """Follows a kernel whose batch a lookup has seen, but which may have been overwritten since."""
     if bounds.is_asynchronous(launcher.device):

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import sympy
 import torch
 
 from .._compat import V, codegen, ir
@@ -63,13 +64,22 @@ def _stretches(fields: Sequence[Any]) -> Iterator[tuple[int, list[int], list[str
         if isinstance(field, int):
             pairs += 0, field
             continue
-        text, is_address = _text(field), isinstance(field, Address)
+        is_address = isinstance(field, Address)
+        text, extra = _base_and_offset(field.buffer) if is_address else (_text(field), 0)
         if len(addresses if is_address else sizes) == ARGUMENTS and text not in (*addresses, *sizes):
             yield start, pairs, list(addresses), list(sizes)
             start, pairs, addresses, sizes = position, [], {}, {}
         known = addresses if is_address else sizes
-        pairs += 1 + ARGUMENTS * (not is_address) + known.setdefault(text, len(known)), 0
+        pairs += 1 + ARGUMENTS * (not is_address) + known.setdefault(text, len(known)), extra
     yield start, pairs, list(addresses), list(sizes)
+
+
+def _base_and_offset(buffer: Any) -> tuple[str, int]:
+    """An address as a tensor's, and some bytes more. The output code then makes no view of each column of an input."""
+    name, offset = buffer.get_name(), sympy.sympify(buffer.get_layout().offset)
+    if name in V.graph.graph_inputs and offset.is_Integer and not V.graph.aot_mode:
+        return name, int(offset) * buffer.get_dtype().itemsize
+    return _text(buffer), 0
 
 
 def _text(value: Any) -> str:

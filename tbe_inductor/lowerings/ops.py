@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -12,6 +12,7 @@ from .._compat import V, codegen, graphs, ir, lowering
 from ..errors import ShapeError
 from ..meta import Batch
 from ..ops import library, sparse, stock
+from ..spec import Spec
 from ..templates import Inputs
 from . import checks, epilogue, package
 from .launcher import GraphLauncher, Notes
@@ -38,9 +39,10 @@ class _Reading:
 
     def __init__(self, args: Sequence[Any], row_maps: Sequence[Any] | None) -> None:
         self.spec, self.batch, weights = library.parse(args[:6])
-        self.node, self.launcher = V.graph.current_node, GraphLauncher(self.batch.indices.get_device())
+        self.node = V.graph.current_node
         self.sources = graphs.named_arguments(self.node.target, self.node.args, self.node.kwargs)
         self.example = Batch(*fx.node.map_arg(list(self.sources.values())[:4], lambda node: node.meta["val"]))
+        self.launcher = GraphLauncher(self.example.indices.device)
         if V.graph.cpp_wrapper:
             row_maps = package.admit(self.launcher, self.spec, self.sources["row_maps"] or (), row_maps or ())
         self.weights, self.row_maps = (list(map(self.launcher.contiguous, own or ())) for own in (weights, row_maps))
@@ -51,6 +53,7 @@ class _Reading:
         launcher, spec, weights = self.launcher, self.spec, self.weights
         errors = checks.check_sizes(launcher, spec, self.batch, self.example, [*weights, *self.row_maps])
         given = Inputs.of(launcher.backend, self.batch, spec.output_dtype)._replace(**inputs)
+        given = given._replace(in_pieces=isinstance(self.batch.indices, launch.Unpacked))
         variant = launch.reading_variant(op, spec, [weight.dtype for weight in weights], given)
         return launch.LookupPlan(launcher, variant, spec, weights, self.row_maps, self._open_caches()), errors
 
@@ -154,9 +157,31 @@ def _(*args: Any) -> list[Any]:
     return outputs
 
 
-@lowers(stock.pack)
-def _(ids: list[Any], *rest: Any) -> list[Any]:
-    return launch.pack(GraphLauncher(ids[0].get_device()), ids, *rest)
+@lowers(stock.pack, gives_tensors=False)
+def _(ids: list[Any], offsets: list[Any], *sizes: Any) -> list[Any]:
+    node, launcher = V.graph.current_node, GraphLauncher(ids[0].get_device())
+    pieces, given = launch.Pieces(ids, offsets, *sizes), [own for own in offsets if own is not None]
+    dtypes = [{own.dtype for own in ids}, {own.dtype for own in given} or {torch.int64}]
+    if launcher.backend != "cpp" or V.graph.cpp_wrapper or max(map(len, dtypes)) > 1 or not _feeds_one_lookup(node):
+        return launch.pack(launcher, pieces)
+    shapes = ([codegen.size_of(example.shape[0])] for example in node.meta["val"])
+    return [launch.Unpacked(pieces, shape, dtype) for shape, (dtype,) in zip(shapes, dtypes, strict=True)]
+
+
+@lowers(stock.check_ids)
+def _(any_outside: Any, ids: list[Any], spec: str) -> None:
+    if V.graph.cpp_wrapper:
+        codegen.fallback(stock.check_ids)(any_outside, ids, spec)
+    else:
+        checks.check_ids(GraphLauncher(any_outside.get_device()), Spec.parse(spec), any_outside, ids)
+
+
+def _feeds_one_lookup(pack: fx.Node) -> bool:
+    """Whether nothing needs the packed batch but a lookup that can read its pieces. A backward needs a copy."""
+    lookup, *others = {user for part in pack.users for user in part.users} or [pack]
+    if others or lookup.target is not library.lookup or set(lookup.args[:2]) != set(pack.users):
+        return False
+    return not Spec.parse(cast(str, lookup.args[4])).hosted and not graphs.written_between(pack, lookup)
 
 
 @lowering.register_lowering(sparse.table_grads, type_promotion_kind=None)

@@ -86,7 +86,7 @@ def _features(wrapper: Any, spec: Spec) -> str:
     header = codegen.root_of(wrapper).header
     codegen.define_once(wrapper, "tbe_host", "", lambda _: header.splice(render_host(not V.graph.aot_mode)))
     rows = (spec.tables[feature.table].rows for feature in spec.features)
-    items = ", ".join(f"{{{literal(spec.label(t))}, {count}}}" for t, count in enumerate(rows))
+    items = ", ".join(f"{{{literal(spec.label(t))}, {count}, {spec.stock:d}}}" for t, count in enumerate(rows))
     return codegen.define_once(
         wrapper, "tbe_features", items, lambda name: _define(wrapper, name, f"const tbe::About {name}[] = {{{items}}};")
     )

@@ -45,7 +45,7 @@ def table_spec(module: Stock, name: str) -> TableSpec:
 
 def single_spec(module: nn.Module, table: TableSpec, output_dtype: torch.dtype, sparse: bool = False) -> str:
     pooled = isinstance(module, nn.EmbeddingBag)
-    return Spec((table,), (FeatureSpec(table.name, 0),), pooled, output_dtype, "error", sparse).text
+    return Spec((table,), (FeatureSpec(table.name, 0),), pooled, output_dtype, "error", sparse, stock=True).text
 
 
 @dataclasses.dataclass

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..launch import locate_bags
 from ..meta import Batch, bags_per_feature
 from ..runtime.launcher import launcher_for
-from ..spec import Spec
+from ..spec import Spec, TableSpec
 from .library import check_backward, define_batched, trained_tables
 from .owners import decode_dtypes
 
@@ -50,44 +50,63 @@ def _fake(spec: Spec, batch: Batch, grad: Tensor, dtypes: str) -> list[Tensor]:
 
 @torch.no_grad()
 def gather(spec: Spec, batch: Batch, grad: Tensor, dtypes: str) -> list[Tensor]:
+    """Does for all ids at once what it can, as an op of torch's takes longer than one table's rows."""
     check_backward(spec, batch, grad)
-    table_dtypes, offsets = decode_dtypes(dtypes), batch.offsets.long()
-    located = locate_bags(launcher_for(grad.device), [(spec, batch)])
-    if not _has_valid_offsets(batch):
-        offsets = torch.zeros_like(offsets)  # only on a GPU, where the forward's error is still to be raised
-    lengths, id_starts = offsets.diff(), offsets[_first_bags(spec, batch)].tolist()
-    bags = torch.repeat_interleave(lengths)
-    sources = (
-        located["row_offsets"][bags] if spec.pooled else torch.arange(len(bags), device=grad.device) * spec.dims[0]
-    )
-    flat_grad, indices = grad.reshape(-1), batch.indices.long()
+    table_dtypes, offsets, indices = decode_dtypes(dtypes), batch.offsets.long(), batch.indices.long()
+    lengths = offsets.diff()
+    shortest, longest = map(int, lengths.aminmax()) if len(lengths) else (0, 0)
+    if shortest < 0 or int(offsets[0]) or int(offsets[-1]) != len(indices):
+        # Only on a GPU, where the forward's error is still to be raised.
+        offsets, lengths, shortest = torch.zeros_like(offsets), torch.zeros_like(lengths), 0
+    first_bags = _first_bags(spec, batch)
+    starts = first_bags if shortest == longest == 1 else offsets[first_bags].tolist()
+    bags = None if shortest == longest == 1 else torch.repeat_interleave(lengths, output_size=starts[-1])
+    places = None
+    if batch.batch_sizes is not None:
+        places = locate_bags(launcher_for(grad.device), [(spec, batch)])["row_offsets"]
+        grad = grad.contiguous()
 
     parts: dict[int, list[tuple[Tensor, Tensor]]] = {}
-    for feature, start, end in zip(spec.features, id_starts, id_starts[1:], strict=False):
+    for t, (feature, start, end) in enumerate(zip(spec.features, starts, starts[1:], strict=False)):
         table, dtype = spec.tables[feature.table], table_dtypes[feature.table]
         if not dtype:
             continue
-        ids, bag, source = indices[start:end], bags[start:end], sources[start:end]
+        ids, bag = indices[start:end], slice(start, end) if bags is None else bags[start:end]
+        if not spec.pooled or start == end:
+            values = grad[start:end] if start < end else grad.new_empty(0, table.dim)
+        elif places is not None:
+            values = grad.unfold(0, table.dim, 1).index_select(0, places[bag])
+        else:
+            values = grad.narrow(1, spec.columns[t], table.dim)
+            values = values if isinstance(bag, slice) else values.index_select(0, bag - first_bags[t])
+
         scale = None if batch.per_sample_weights is None else batch.per_sample_weights[start:end]
-        if table.pooling == "mean":
+        if table.pooling == "mean" and not isinstance(bag, slice):
             pads = table.padding_idx is not None and not table.reads_padding
             counts = lengths - bag[ids == table.padding_idx].bincount(minlength=len(lengths)) if pads else lengths
             scale = (1 if scale is None else scale) / counts[bag]
-        kept = (ids >= 0) & (ids < table.rows) & (ids != (-1 if table.padding_idx is None else table.padding_idx))
-        if not kept.all():
-            ids, source, scale = ids[kept], source[kept], None if scale is None else scale[kept]
-        windows = flat_grad.unfold(0, table.dim, 1) if len(ids) else flat_grad.new_empty(0, table.dim)
-        values = windows.index_select(0, source)
         if scale is not None:
-            values = values.float().mul_(scale[:, None])
+            values = values * scale[:, None]
             values = values.masked_fill_(scale[:, None] == 0, 0) if table.masked else values
-        parts.setdefault(feature.table, []).append((ids, values.to(dtype)))
+        if (kept := _trained(table, ids)) is not None:
+            ids, values = ids.index_select(0, kept), values.index_select(0, kept)
+        parts.setdefault(feature.table, []).append((ids, values if values.dtype == dtype else values.to(dtype)))
 
     grads = []
     for position in sorted(parts):
         all_ids, rows = zip(*parts[position], strict=True)
-        grads.append(_sparse(torch.cat(all_ids), torch.cat(rows) if rows[1:] else rows[0], spec.tables[position].rows))
+        is_own = len(rows) == 1 and rows[0].untyped_storage() is not grad.untyped_storage()
+        grads.append(_sparse(torch.cat(all_ids), rows[0] if is_own else torch.cat(rows), spec.tables[position].rows))
     return grads
+
+
+def _trained(table: TableSpec, ids: Tensor) -> Tensor | None:
+    """The positions of the ids that have a row to train; None if all have."""
+    low, high = map(int, ids.aminmax()) if len(ids) else (0, 0)
+    padding_idx = -1 if table.padding_idx is None else table.padding_idx
+    if low >= 0 and high < table.rows and not low <= padding_idx <= high:
+        return None
+    return ((ids >= 0) & (ids < table.rows) & (ids != padding_idx)).nonzero()[:, 0]
 
 
 table_grads = define_batched(

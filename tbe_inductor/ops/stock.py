@@ -10,13 +10,14 @@ from .. import _compat, launch
 from ..errors import ArgumentTypeError, ShapeError
 from ..meta import Batch
 from ..meta.checks import known
+from ..runtime import bounds
 from ..runtime.launcher import launcher_for
 from ..spec import INDEX_DTYPES, Spec, dtype_name
 from . import autograd, library, owners
 
 
 def _eager_pack(ids: Sequence[Tensor], *rest: Any) -> list[Tensor]:
-    return launch.pack(launcher_for(ids[0].device), ids, *rest)
+    return launch.pack(launcher_for(ids[0].device), launch.Pieces(ids, *rest))
 
 
 def fake_pack(ids: Sequence[Tensor], offsets: Sequence[Tensor | None], bags: Sequence[int], _: object) -> list[Tensor]:
@@ -29,6 +30,16 @@ def fake_pack(ids: Sequence[Tensor], offsets: Sequence[Tensor | None], bags: Seq
 pack = library.define(
     "pack(Tensor[] ids, Tensor?[] offsets, SymInt[] bags, SymInt[] lengths) -> Tensor[]", _eager_pack, fake_pack
 )
+
+
+def _check_ids(any_outside: Tensor, ids: Sequence[Tensor], spec: str) -> None:
+    if any_outside:
+        bounds.refuse_ids(Spec.parse(spec), ids)
+
+
+# Raises for ids that Inductor gathers by itself. The spec has a feature for each of `ids`.
+check_ids = library.define("check_ids(Tensor any_outside, Tensor[] ids, str spec) -> ()", _check_ids, lambda *_: None)
+torch.fx.node.has_side_effect(check_ids)
 
 
 def _look_up(

@@ -38,5 +38,6 @@ def fuse(program: ExportedProgram) -> ExportedProgram:
             'For a model, use torch.compile(model, backend="tbe").'
         )
     program, signature = graphs.with_own_graph(program), program.graph_signature
-    batch_lookups(program.graph_module, {**signature.inputs_to_parameters, **signature.inputs_to_buffers})
+    paths = {**signature.inputs_to_parameters, **signature.inputs_to_buffers}
+    batch_lookups(program.graph_module, paths, all_lookups=True)
     return program.run_decompositions({})  # tracing again gives the new nodes their metadata

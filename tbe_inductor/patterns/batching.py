@@ -9,7 +9,7 @@ from torch import fx
 
 from .._compat import graphs
 from ..spec import Spec
-from . import layout, nodes, schedule
+from . import layout, nodes, reductions, schedule
 from .effects import Effects
 from .features import UNUSED, Feature, Skipped, recognise
 from .pooling import with_pooling
@@ -20,17 +20,22 @@ from .sizes import Sizes
 log = logging.getLogger("tbe_inductor.patterns")
 
 
-def batch_lookups(module: fx.GraphModule, paths: dict[str, str] | None = None, report: Report | None = None) -> None:
-    """Rewrites a graph of Dynamo's or export's in place. `paths` has the path of an input, by its node's name."""
+def batch_lookups(
+    module: fx.GraphModule, paths: dict[str, str] | None = None, report: Report | None = None, all_lookups: bool = False
+) -> None:
+    """Rewrites a graph of Dynamo's or export's in place. `paths` has the path of an input, by its node's name.
+
+    With `all_lookups`, it also takes those that Inductor's own C++ does better.
+    """
     # A subgraph's input has the name of the outer graph's.
     paths = {node.name: graphs.source_path(node) for node in module.graph.find_nodes(op="placeholder")} | (paths or {})
     is_explained, report = report is not None, report or Report()
     for child in module.modules():
         if isinstance(child, fx.GraphModule):
-            _rewrite(child.graph, functools.partial(_table_name, paths), report)
+            _rewrite(child.graph, functools.partial(_table_name, paths), report, all_lookups or child is not module)
             child.recompile()
     if report.fused or report.skipped:
-        is_slower = not is_explained and not {UNUSED}.issuperset(report.skipped.values())
+        is_slower = not is_explained and not {UNUSED, reductions.REASON}.issuperset(report.skipped.values())
         log.log(logging.WARNING if is_slower else logging.INFO, "%s", report)
 
 
@@ -41,7 +46,7 @@ def _table_name(paths: dict[str, str], weight: fx.Node) -> str:
     return paths.get(outer, outer).removesuffix(".weight")
 
 
-def _rewrite(graph: fx.Graph, name_of: Callable[[fx.Node], str], report: Report) -> None:
+def _rewrite(graph: fx.Graph, name_of: Callable[[fx.Node], str], report: Report, all_lookups: bool) -> None:
     nodes.follow_writes(graph)
     features = []
     for node in graph.nodes:
@@ -59,9 +64,11 @@ def _rewrite(graph: fx.Graph, name_of: Callable[[fx.Node], str], report: Report)
     effects, original = Effects(graph), set(graph.nodes)
     input_sizes = Sizes(graph).including(graph.find_nodes(op="placeholder"))
     features = _grow(features, effects, input_sizes)
+    reduced = [feature for feature in features if not all_lookups and reductions.is_only_reduced(feature, effects)]
+    features = [feature for feature in features if feature not in reduced]
     for batch in schedule.batches(features, effects):
         sizes = input_sizes.including(node for feature in batch for node in feature.inputs)
-        rewriter, end = Rewriter(graph, sizes), batch[-1].result.next
+        rewriter, end = Rewriter(graph, sizes, effects), batch[-1].result.next
         with graph.inserting_before(end):
             for lookup in layout.lookups(batch, effects, sizes.has):
                 rewriter.add(lookup)
@@ -73,6 +80,10 @@ def _rewrite(graph: fx.Graph, name_of: Callable[[fx.Node], str], report: Report)
     for node in reversed(graph.nodes):
         if not node.users and (node not in original or node in chains or _is_view(node)):
             graph.erase_node(node)
+    for feature in reduced:
+        report.skip(name_of(feature.table.weight), reductions.REASON)
+    if reduced:
+        reductions.leave_to_inductor(graph, sorted(reduced, key=lambda feature: feature.result))
 
 
 def _grow(features: list[Feature], effects: Effects, sizes: Sizes) -> list[Feature]:

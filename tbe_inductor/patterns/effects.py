@@ -12,6 +12,7 @@ from .._compat import graphs, pytree
 from . import nodes
 
 _SWITCHES = re.compile("^_?(set|enter|exit|push|pop)_|nesting|autocast|stream|event|saved_tensors")
+_SEES_STRIDES = re.compile("^$|::|view|stride|contiguous|storage|data_ptr|getattr|_like|clone|^to$")
 _Memory = set[int | None]
 
 
@@ -39,6 +40,16 @@ class Effects:
         between = [writer for writer in self.writes if after is None or after < writer < before]
         read = memory(list(sources)) if between else set()
         return [writer for writer in between if not read.isdisjoint(self.writes[writer])]
+
+    def depends_on_layout(self, node: fx.Node) -> bool:
+        """Whether the node's memory is written to, leaves the graph, or is read by an operation that sees strides."""
+        own, aliases = memory(node), [node]
+        for alias in aliases:  # which grows
+            for user in alias.users:
+                if _SEES_STRIDES.search(nodes.name(user)):
+                    return True
+                aliases += [user] * (not own.isdisjoint(memory(user)))
+        return bool(self.writers([node]))
 
 
 def memory(values: Any) -> _Memory:

@@ -11,6 +11,7 @@ from torch import fx
 from ..ops import library, owners, stock
 from ..spec import FeatureSpec, Spec
 from . import nodes
+from .effects import Effects
 from .features import Feature, Table
 from .layout import Lookup, Run, gets_ordinary_gradient, pieces
 from .sizes import Sizes
@@ -21,8 +22,8 @@ aten = torch.ops.aten
 class Rewriter:
     """Serves one batch. New nodes go at the graph's point of insertion, which is right behind the batch."""
 
-    def __init__(self, graph: fx.Graph, sizes: Sizes) -> None:
-        self.graph, self.size = graph, sizes
+    def __init__(self, graph: fx.Graph, sizes: Sizes, effects: Effects) -> None:
+        self.graph, self.size, self.effects = graph, sizes, effects
         self.parts: dict[Feature | Run, fx.Node] = {}  # of the lookups' outputs
 
     def call(self, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
@@ -66,6 +67,7 @@ class Rewriter:
             output_dtype=nodes.example(features[0].result).dtype,
             bounds_check="error",
             sparse=any(f.table.sparse and gets_ordinary_gradient(f) for f in features),
+            stock=True,
         )
         ids = [self._by_bag(f, f.ids) for f in features]
         bags = [self.size(feature.bags) for feature in features]
@@ -123,8 +125,7 @@ class Rewriter:
     def finish(self, end: fx.Node) -> None:
         """Makes the graph use the new nodes, which stand before `end`.
 
-        Nodes are changed in place, as other batches refer to them. Each result is a clone, since the model may view it
-        or write to it; Inductor copies nothing where it need not.
+        Nodes are changed in place, as other batches refer to them.
         """
         runs = [run for run in self.parts if isinstance(run, Run)]
         for join in dict.fromkeys(run.join for run in runs):
@@ -132,7 +133,14 @@ class Rewriter:
         for feature, part in self.parts.items():
             if isinstance(feature, Feature):
                 end.prepend(feature.result)
-                _become(feature.result, aten.clone.default, part, memory_format=torch.contiguous_format)
+                self._replace(feature.result, part)
+
+    def _replace(self, node: fx.Node, part: fx.Node) -> None:
+        """By a copy, if the model could tell that `part` is a piece of a wider tensor."""
+        if self.effects.depends_on_layout(node):
+            _become(node, aten.clone.default, part, memory_format=torch.contiguous_format)
+        else:
+            _become(node, aten.alias.default, part)
 
     def _join(self, join: fx.Node, runs: list[Run]) -> None:
         tensors, dim = pieces(join)
@@ -142,7 +150,7 @@ class Rewriter:
         for run in sorted(runs, key=lambda run: -run.first):
             tensors[run.first : run.first + len(run.features)] = [self.parts[run]]
         if len(tensors) == 1:
-            _become(join, aten.clone.default, tensors[0], memory_format=torch.contiguous_format)
+            self._replace(join, tensors[0])
         else:
             _become(join, aten.cat.default, tensors, dim)
 

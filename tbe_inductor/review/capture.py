@@ -82,7 +82,7 @@ class _DryRun(dry_run.Interceptor):
 
 def _batched(launches: Launches, graph: fx.GraphModule, inputs: list[Tensor]) -> Callable[..., Any]:
     find_fused(graph, inputs)
-    batch_lookups(graph)
+    batch_lookups(graph, all_lookups=launches.backend != "cpp")
     texts = lookup_texts(graph, inputs, launches.backend)
 
     def run(*args: Any) -> Any:

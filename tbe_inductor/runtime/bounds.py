@@ -58,6 +58,15 @@ def report_backward(specs: Sequence[Spec], fields: Sequence[int]) -> None:
     _raise(specs[0], BoundsErrors(*fields))
 
 
+def refuse_ids(spec: Spec, ids: Sequence[Tensor]) -> None:
+    """Raises for the first id that is outside its table. Each feature has its own `ids`."""
+    outside = [((own < 0) | (own >= table.rows)).flatten() for own, table in zip(ids, spec.tables, strict=True)]
+    t = next(t for t, own in enumerate(outside) if own.any())
+    position, count = int(outside[t].nonzero()[0]), int(torch.cat(outside).sum())
+    found = {"bad_ids": count, "id_position": position, "id_value": int(ids[t].flatten()[position]), "id_feature": t}
+    _raise(spec, BoundsErrors(*NONE)._replace(**found))
+
+
 class Log:
     """Where a GPU leaves the errors of the lookups with one spec. Graphs hold its address, so it is never freed."""
 
@@ -109,10 +118,8 @@ def _raise(spec: Spec, found: BoundsErrors) -> None:
     if found.bad_offsets:
         raise OffsetsError(_describe_offsets(spec, found))
     if spec.bounds_check == "error":
-        raise IdError(
-            f"{_describe_id(spec, found)}. Fix the ids or enlarge the table; "
-            'bounds_check="warn" or "ignore" reads such ids as zero rows.'
-        )
+        option = "" if spec.stock else '; bounds_check="warn" or "ignore" reads such ids as zero rows'
+        raise IdError(f"{_describe_id(spec, found)}. Fix the ids or enlarge the table{option}.")
 
 
 def _warn(spec: Spec, found: BoundsErrors) -> None:
@@ -122,13 +129,19 @@ def _warn(spec: Spec, found: BoundsErrors) -> None:
 
 def _describe_id(spec: Spec, found: BoundsErrors) -> str:
     rows = spec.tables[spec.features[found.id_feature].table].rows
+    place = f"input.flatten()[{found.id_position - found.first_id}]" if spec.stock else f"indices[{found.id_position}]"
     return (
-        f"indices[{found.id_position}] is {found.id_value}, but {spec.label(found.id_feature)} has {rows} rows, "
+        f"{place} is {found.id_value}, but {spec.label(found.id_feature)} has {rows} rows, "
         f"so its ids go from 0 to {rows - 1} ({found.bad_ids} out of range in all)"
     )
 
 
 def _describe_offsets(spec: Spec, found: BoundsErrors) -> str:
+    if spec.stock:
+        return (
+            f"The offsets of {spec.label(found.offset_feature)} must start at 0, must not decrease, and must not pass "
+            "the number of its ids. With include_last_offset=True, the last must be that number."
+        )
     if found.offset_position == 0 and found.offset_value != 0:
         problem = "must start at 0"
     elif found.offset_value < found.offset_before:

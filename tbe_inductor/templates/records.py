@@ -73,7 +73,7 @@ class BlockRecord(NamedTuple):
 
 
 class PieceRecord(NamedTuple):
-    """Ids that are packed with others into one batch. Their tensors are read where they lie."""
+    """Ids that make one batch with others. Their tensors are read where they lie."""
 
     ids: int  # an address
     id_bytes: int
@@ -100,6 +100,7 @@ class BoundsErrors(NamedTuple):
     id_position: int
     id_value: int
     id_feature: int
+    first_id: int  # the position of that feature's first
 
 
 class LogHeader(NamedTuple):

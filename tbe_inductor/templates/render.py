@@ -129,6 +129,7 @@ def _summary(variant: Variant) -> list[str]:
         "cached rows": variant.cached,
         "an epilogue": inputs.epilogue,
         "variable batch sizes": inputs.variable_batch,
+        "ids read in place": inputs.in_pieces,
         f"bounds_check={variant.bounds_check}": True,
     }
     return [

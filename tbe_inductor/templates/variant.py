@@ -80,6 +80,7 @@ class Inputs(NamedTuple):
     weighted: bool
     variable_batch: bool  # features differ in their number of bags, so that tables locate each bag
     epilogue: Epilogue | None = None
+    in_pieces: bool = False  # each feature's ids and offsets are read where they lie, through a `PieceRecord`
 
     @staticmethod
     def of(backend: str, batch: Batch, output_dtype: torch.dtype) -> "Inputs":
@@ -168,10 +169,10 @@ class Variant:
             "weight_grad": {"grad": inputs.output_dtype, "output": torch.float32},
             "update": {"grad": inputs.output_dtype, "tables": torch.int64, "hypers": torch.float64},
         }
+        joined = {"indices": inputs.index_dtype, "offsets": inputs.offset_dtype}
         parameters: Parameters = {
             "features": torch.int64,
-            "indices": inputs.index_dtype,
-            "offsets": inputs.offset_dtype,
+            **({"pieces": torch.int64} if inputs.in_pieces else joined),
             **({"per_sample_weights": torch.float32} if inputs.weighted else {}),
             **({**finder, "row_offsets": torch.int64} if inputs.variable_batch else {}),
             **by_op[self.op],

@@ -1,0 +1,60 @@
+"""Leaves rows that are looked up only to be reduced to Inductor, which fuses such a gather and never stores them.
+
+Its own bounds check would abort the process, from inside an OpenMP region. So it gets clamped ids, and ours raises.
+"""
+
+import functools
+
+import torch
+from torch import fx
+
+from ..ops import stock
+from ..runtime.loader import backend_for
+from ..spec import FeatureSpec, Spec
+from . import nodes
+from .effects import Effects
+from .features import Feature
+
+REASON = "its rows are only reduced, and Inductor fuses that with their gather"
+
+_REDUCTIONS = ("sum", "mean", "norm", "linalg_norm", "linalg_vector_norm", "cosine_similarity", "pairwise_distance")
+_POINTWISE = ("add", "sub", "mul", "div", "neg", "abs", "pow", "square", "expand", "expand_as", *nodes.CASTS)
+aten = torch.ops.aten
+
+
+def is_only_reduced(feature: Feature, effects: Effects) -> bool:
+    """Never if a gradient comes back, as the backward needs the rows, and ours is the faster."""
+    node = feature.result
+    if feature.trains or feature.is_pooled or node.target is not torch.nn.functional.embedding:
+        return False
+    if backend_for(nodes.example(node).device) != "cpp" or effects.writers([feature.ids, node]):
+        return False
+    # Inductor stores what it joins, table by table. That beats our kernel only for single numbers.
+    passed = (*_POINTWISE, "cat", "stack") if feature.table.spec.dim == 1 else _POINTWISE
+    reached = [node]
+    for source in reached:  # which grows
+        for user in nodes.readers(source):
+            if nodes.name(user) in passed or nodes.is_reshape(user, source):
+                reached += [user] * (user not in reached)
+            elif nodes.name(user) not in _REDUCTIONS:
+                return False
+    return True
+
+
+def leave_to_inductor(graph: fx.Graph, features: list[Feature]) -> None:
+    def call(target: object, *args: object) -> fx.Node:
+        return graph.call_function(target, args)  # type: ignore[arg-type]
+
+    by_shape: dict[str, list[fx.Node]] = {}  # those of one shape are checked in one loop
+    for feature in features:
+        with graph.inserting_before(feature.result):
+            clamped = call(aten.clamp.default, feature.ids, 0, feature.table.spec.rows - 1)
+            by_shape.setdefault(str(feature.shape), []).append(call(aten.ne.Tensor, clamped, feature.ids))
+        feature.result.replace_input_with(feature.ids, clamped)
+
+    either = functools.partial(call, aten.logical_or.default)
+    names = tuple(FeatureSpec(feature.table.spec.name, i) for i, feature in enumerate(features))
+    spec = Spec(tuple(feature.table.spec for feature in features), names, True, torch.float32, "error", False, True)
+    with graph.inserting_before(features[-1].result):
+        flags = [call(aten.any.default, functools.reduce(either, own)) for own in by_shape.values()]
+        call(stock.check_ids, functools.reduce(either, flags), [feature.ids for feature in features], spec.text)
