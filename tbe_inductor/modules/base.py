@@ -130,6 +130,8 @@ def check(model: nn.Module) -> None:
 
 
 def check_tensors(batch: Batch) -> None:
+    if isinstance(batch[0], Tensor) and isinstance(batch[1], Tensor):
+        return
     for name, tensor in (("indices", batch.indices), ("offsets", batch.offsets)):
         if not isinstance(tensor, Tensor):
             raise ArgumentTypeError(f"{name} must be a tensor, not {type(tensor).__name__}. See pack().")

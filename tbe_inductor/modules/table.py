@@ -18,6 +18,8 @@ from ..ops import owners
 from ..spec import Table
 from .placement import PlacedTable
 
+_weight = operator.itemgetter("weight")
+
 
 class EmbeddingTable(PlacedTable):
     """Holds a table's rows as `weight`. Pass it to a `tbe.optim` optimizer to train this table apart from the rest."""
@@ -122,7 +124,7 @@ class TableDict(NamedTables):
     def _weights(self) -> Sequence[Tensor]:
         if not torch.compiler.is_dynamo_compiling():
             try:
-                return tuple(map(operator.itemgetter("weight"), self._current_view().parameters))
+                return tuple(map(_weight, self._current_view().parameters))
             except KeyError:  # a parametrisation computes a weight
                 pass
         return [table.weight for table in _compat.submodules(self).values()]

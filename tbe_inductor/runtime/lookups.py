@@ -15,14 +15,14 @@ from .. import _compat
 from ..errors import ShapeError
 from ..launch import LookupPlan, reading_variant
 from ..memory import gather_pages
-from ..meta import Batch, check_batch, check_sizes, check_tables, device_of, output_shape
-from ..spec import Spec
+from ..meta import Batch, check_batch, check_sizes, check_tables, device_of, info_B_num_bits, output_shape
+from ..spec import MAX_IDS, Spec
 from ..templates import Helper, Inputs
 from . import bounds, cache, loader
 from .launcher import launcher_for
 
 _MOST_PLANS = 1024
-_address = operator.attrgetter("address")
+_address, _data_ptr = operator.attrgetter("address"), Tensor.data_ptr
 Caches = dict[int, cache.RowCache]
 
 # Several for each key, as a guard tells dtypes and grad modes apart, and an address can be reused for another shape.
@@ -51,9 +51,15 @@ class GuardedPlan(LookupPlan):
         self.fits_tables = _compat.tensor_guard([*weights, *row_maps])
         is_common = inputs.backend == "cpp" and not inputs.variable_batch and not caches and op == "lookup"
         self.cpp_function = loader.load(variant) if is_common else None
-        self.routes: dict[
-            str, Any
-        ] = {}  # autograd's, by the tables' owners; the guard holds all else that decides them
+        self.routes: dict[str, Any] = {}  # autograd's, by the tables' owners; the guards hold all else
+        self.most_bags, self.width = self.T << info_B_num_bits(self.T), output_shape(spec, batch)[-1]
+
+    def has_valid_sizes(self, batch: Batch) -> bool:
+        """A quick look that passes most valid batches, and no other."""
+        indices, offsets, weights, batch_sizes = batch
+        N, bags = indices.numel(), offsets.numel() - 1
+        fits = batch_sizes is None and N <= MAX_IDS and 0 <= bags < self.most_bags and not bags % self.T
+        return fits and (weights is None or weights.numel() == N)
 
 
 def vectors_of(batch: Batch) -> Any:
@@ -65,12 +71,14 @@ def plan_for(
 ) -> tuple[GuardedPlan, Caches]:
     """Raises unless the call is valid, as far as that shows without reading a tensor. Also gives its tables' caches."""
     caches = cache.reach_host(spec, weights, batch.indices.device) if spec.hosted else {}
-    vectors, tables = vectors_of(batch), tuple(weights) + tuple(row_maps)
-    addresses = tuple(map(Tensor.data_ptr, tables)), tuple(map(_address, caches.values()))
-    key = op, spec, loader.backend_setting(), len(vectors), batch.batch_sizes is None, len(weights), addresses
+    vectors, tables = vectors_of(batch), (*weights, *row_maps)
+    key: Any = op, spec, loader.backend_setting(), len(vectors), batch[3] is None, len(weights), *map(_data_ptr, tables)
+    if caches:
+        key = key, *map(_address, caches.values())
     for plan in plan_cache.get(key, ()):
         if plan.fits_batch(*vectors) and plan.fits_tables(*tables):
-            check_sizes(spec, *batch.sizes())
+            if not plan.has_valid_sizes(batch):
+                check_sizes(spec, *batch.sizes())
             return plan, caches
     plan = GuardedPlan(op, spec, batch, weights, row_maps, caches)
     if len(plan_cache) >= _MOST_PLANS:
@@ -84,14 +92,16 @@ def lookup(spec: Spec, batch: Batch, weights: Sequence[Tensor], row_maps: Sequen
 
 
 def run_lookup(plan: GuardedPlan, caches: Caches, batch: Batch, first_table: Tensor) -> Tensor:
-    shape = output_shape(plan.spec, batch)
     if plan.cpp_function is None:
+        shape = output_shape(plan.spec, batch)
         return _reporting(plan, caches, first_table, lambda errors: plan.look_up(batch, shape, errors))
 
     # The commonest call, spelt out: the general way above costs more than a small lookup.
-    output, errors = _compat.empty_on_cpu(shape, (shape[1], 1), plan.spec.output_dtype), bounds.of_thread
-    vectors, bags, N = map(Tensor.contiguous, vectors_of(batch)), batch.offsets.numel() - 1, batch.indices.numel()
-    plan.cpp_function(plan.features, *vectors, output, errors.record, plan.T, bags, N, shape[1])
+    (indices, offsets, weights, _), spec, T, width, errors = batch, plan.spec, plan.T, plan.width, bounds.of_thread
+    bags, N = offsets.numel() - 1, indices.numel()
+    output = _compat.empty_on_cpu((bags // T if spec.pooled else N, width), (width, 1), spec.output_dtype)
+    rest = (output, errors.record) if weights is None else (weights.contiguous(), output, errors.record)
+    plan.cpp_function(plan.features, indices.contiguous(), offsets.contiguous(), *rest, T, bags, N, width)
     if errors.fields != bounds.NONE:
         bounds.report(plan.spec, errors.fields, first_table)
     return output
