@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 from urllib.parse import quote
@@ -39,9 +40,21 @@ def size_of(size: Any) -> Any:
     return size.node.expr if isinstance(size, torch.SymInt | torch.SymBool) else sympy.Integer(size)
 
 
+def size_hint(size: Any) -> int:
+    """The size in the example, or a large one if it depends on data. It adds no guard."""
+    sizes: Any = V.graph.sizevars
+    return (getattr(sizes, "optimization_hint", None) or sizes.size_hint)(sympy.sympify(size), fallback=8192)
+
+
 def expression(size: Any) -> str:
     """A size, in the language of the wrapper."""
     return (cexpr if V.graph.cpp_wrapper else pexpr)(V.graph.sizevars.simplify(sympy.sympify(size)))
+
+
+def autotunes(device: torch.device) -> bool:
+    """Under `mode="max-autotune"`. A C++ wrapper is tuned on tensors that it makes up, in which no id has a row."""
+    on_real_tensors = not V.graph.cpp_wrapper and not config.triton.autotune_at_compile_time
+    return config.max_autotune and device.type == "cuda" and on_real_tensors
 
 
 def root_of(wrapper: Any) -> Any:
@@ -136,6 +149,23 @@ def _distinct(buffers: Iterable[Any]) -> list[Any]:
 
 
 class TemplateKernel(select_algorithm.TritonTemplateKernel):
+    warp_choices: Sequence[int] = ()
+    written: Sequence[str] = ()
+
+    def jit_lines(self) -> str:
+        """With several numbers of warps, Inductor times each at the first call, on copies of what the kernel writes."""
+        lines = super().jit_lines()
+        if not self.warp_choices[1:]:
+            return lines
+        configs = [{"num_warps": warps, "num_stages": 1} for warps in self.warp_choices]
+        metas = dict(re.findall(r"(triton_meta|inductor_meta)=(.*),\n", lines))
+        written = [self.args.input_buffers[name] for name in self.written]
+        return (
+            f"@triton_heuristics.user_autotune(\n    configs={configs},\n    filename=__file__,\n"
+            f"    triton_meta={metas['triton_meta']},\n"
+            f"    inductor_meta={metas['inductor_meta']} | {{'mutated_arg_names': {written}}},\n)\n@triton.jit\n"
+        )
+
     @property
     def index_dtype(self) -> str:
         """Also the type of the sizes that it is passed, of which we form addresses."""
@@ -166,7 +196,7 @@ def triton_template(
     sizes: Iterable[Any],
     written: Iterable[Any],
     programs: Any,
-    warps: int,
+    warps: Sequence[int],
     layout: Any = None,
 ) -> Any:
     """A launch of the template whose `def_kernel` names `tensors`, and which reaches `others` by their addresses.
@@ -174,17 +204,19 @@ def triton_template(
     This is what `TritonTemplate.generate` builds, without loading the kernel for a benchmark that must never run.
     With no `layout`, the template's own output is empty, so that Inductor fuses nothing into it.
     """
-    tensors = list(map(in_memory, tensors))
+    tensors, written = list(map(in_memory, tensors)), _distinct(written)
 
     def make_kernel(output: Any, hint_override: Any = None) -> tuple[TemplateKernel, Callable[[], Any]]:
         name, defines = str(Placeholder.KERNEL_NAME), "INDEX_DTYPE: tl.constexpr = tl.int64\n"
-        kernel = TemplateKernel(name, tuple(tensors), output, defines, 1, warps, _grid, {}, [sympy.sympify(programs)])
+        sizes = [sympy.sympify(programs)]
+        kernel = TemplateKernel(name, tuple(tensors), output, defines, 1, warps[0], _grid, {}, sizes)
+        kernel.warp_choices, kernel.written = warps, [buffer.get_name() for buffer in written]
         return kernel, lambda: select_algorithm.PartialRender(source(kernel), kernel.render_hooks)
 
     if device.type == "cpu":
         _schedule_triton_on_cpu()
     layout = layout or ir.FixedLayout(device, torch.int64, [sympy.S.Zero])
-    node = ir.TritonTemplateBuffer(layout, [*tensors, *_distinct(others)], make_kernel, _distinct(written) or None)
+    node = ir.TritonTemplateBuffer(layout, [*tensors, *_distinct(others)], make_kernel, written or None)
     node.subgraph_inps = [size for size in (*sizes, programs) if isinstance(size, sympy.Expr)]
     return node
 

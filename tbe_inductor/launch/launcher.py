@@ -52,6 +52,10 @@ class Launcher(abc.ABC):
         """A size that the kernels are specialised on."""
         return size
 
+    def estimate(self, size: Size) -> int:
+        """What a size is likely to be. Only speed may depend on it."""
+        return size
+
     @abc.abstractmethod
     def alignment(self, buffers: Sequence[Buffer]) -> int:
         """A number of bytes, 16 at most, that divides every buffer's address."""
@@ -98,10 +102,6 @@ class Launcher(abc.ABC):
 
 def floor_div(size: Size, divisor: int) -> Size:
     return size // divisor if isinstance(size, int) else FloorDiv(size, sympy.Integer(divisor))
-
-
-def least(a: Size, b: int) -> Size:
-    return min(a, b) if isinstance(a, int) else sympy.Min(a, b)
 
 
 def known_divisor(most: int, size: Size) -> int:

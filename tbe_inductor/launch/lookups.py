@@ -8,7 +8,7 @@ import torch
 
 from ..meta import Batch
 from ..spec import Spec
-from ..templates import WAYS, Inputs, RowType, Variant
+from ..templates import SEGMENT, WAYS, Inputs, RowType, Variant
 from .batches import batch_arguments, column_alignment
 from .features import Location, feature_records
 from .launcher import Address, Buffer, Launcher, Length, Size, floor_div, known_divisor
@@ -57,6 +57,8 @@ class LookupPlan:
         arguments = self._arguments(batch, errors, shape[1] if len(shape) == 2 else 0)
         if self.variant.admits and self.launcher.backend == "triton":
             self._admit({**arguments, "errors": self.launcher.errors()})  # the lookup records them
+        if self.variant.splits_bags:
+            arguments.update(self._sum_segments(arguments))
         return self.launcher.run(self.variant, arguments | operands, [errors], programs=self._grid(batch), output=shape)
 
     def prefetch(self, batch: Batch, errors: Buffer) -> None:
@@ -89,6 +91,16 @@ class LookupPlan:
     def _grid(self, batch: Batch) -> Size:
         """It reaches one past the last bag, so that every offset is checked."""
         return floor_div(batch.offsets.shape[0] - 1, self.variant.bags_per_program) + 1
+
+    def _sum_segments(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """A small batch has no bag that is worth another launch."""
+        launcher, N, widest = self.launcher, arguments["N"], self.variant.row_types[-1].dim
+        segments = floor_div(N, SEGMENT) if launcher.estimate(N) >= 4 * SEGMENT else 0
+        ahead = {"partials": launcher.empty([segments + 1, widest], torch.float32), "segments": segments}
+        if segments != 0:
+            written = [ahead["partials"], arguments["errors"]]
+            launcher.run(self.variant, arguments | ahead, written, kernel="sum_segments", programs=segments + 1)
+        return ahead
 
     def _admit(self, arguments: dict[str, Any]) -> None:
         """Brings the batch's rows into their caches, unless it is one that raises."""

@@ -9,10 +9,10 @@ import torch
 from ..meta import Batch
 from ..rules import Rule
 from ..spec import Spec
-from ..templates import CHUNK, SCAN, Inputs, RowType, TableRecord, Variant, sort_row_types
+from ..templates import CHUNK, Inputs, RowType, TableRecord, Variant, sort_row_types
 from .batches import batch_arguments, column_alignment, concatenate
 from .features import Location, feature_records
-from .launcher import Address, Buffer, Launcher, Size, floor_div, known_divisor, least
+from .launcher import Address, Buffer, Launcher, Size, floor_div, known_divisor
 
 aten = torch.ops.aten
 
@@ -124,29 +124,17 @@ class UpdatePlan:
         return errors
 
     def _group_by_row(self, variant: Variant, arguments: dict[str, Any]) -> dict[str, Buffer]:
-        """Sorts the ids by row, and finds where each row's run starts. It reads neither the gradient nor a table."""
+        """Sorts the ids by row. It reads neither the gradient nor a table."""
         launcher, N = self.launcher, arguments["N"]
-        dtypes = {
-            "owners": torch.int32,
-            "sources": torch.int64,
-            **({"scales": torch.float32} if variant.scaled else {}),
-        }
-        entries = {name: launcher.empty([N], dtype) for name, dtype in dtypes.items()}
         keys = launcher.empty([N], torch.int32 if self._first_keys[-1] < 2**31 else torch.int64)
-        written = [arguments["errors"], keys, *entries.values()]
+        entries = {"keys": keys, "sources": launcher.empty([N], torch.int64)}
+        if variant.scaled:
+            entries["scales"] = launcher.empty([N], torch.float32)
+        written = [arguments["errors"], *entries.values()]
         programs = floor_div(arguments["bags"], variant.bags_per_program) + 1
-        launcher.run(variant, {**arguments, **entries, "keys": keys}, written, kernel="collect", programs=programs)
-
-        keys, order = launcher.call(aten.sort.stable, keys, stable=True)
-        in_order = {name: launcher.empty([N], dtype) for name, dtype in dtypes.items()}
-        heads, starts = launcher.empty([N], torch.int32), launcher.empty([N + 1], torch.int32)
-        runs = {"keys": keys, "order": order, "heads": heads, "starts": starts, "N": N, **entries}
-        runs.update({f"sorted_{name}": buffer for name, buffer in in_order.items()})
-        programs = floor_div(N, SCAN) + 1
-        launcher.run(variant, runs, [heads, *in_order.values()], kernel="mark_runs", programs=programs)
-        runs["heads_so_far"] = launcher.call(aten.cumsum.default, heads, 0, dtype=torch.int32)
-        launcher.run(variant, runs, [starts], kernel="list_runs", programs=programs)
-        return {"keys": keys, "starts": starts, **in_order}
+        launcher.run(variant, arguments | entries, written, kernel="collect", programs=programs)
+        entries["keys"], entries["order"] = launcher.call(aten.sort.stable, keys, stable=True)
+        return entries
 
     def _update_runs(self, variant: Variant, arguments: dict[str, Any]) -> None:
         launcher, N = self.launcher, arguments["N"]
@@ -164,7 +152,7 @@ class UpdatePlan:
             warps = max(row_type.columns // 512, 1)
             launcher.run(variant, arguments, [partials], kernel=f"sum_chunks{i}", programs=chunks, warps=warps)
             written = [buffer for target in targets for buffer in target.written]
-            programs = floor_div(least(N, end_key + 1), row_type.runs_per_program) + 1
+            programs = floor_div(N, row_type.window) + 1
             launcher.run(variant, arguments, written, kernel=f"update{i}", programs=programs, warps=warps)
 
 

@@ -79,6 +79,9 @@ class GraphLauncher(Launcher):
     def constant(self, size: Size) -> int:
         return V.graph.sizevars.guard_int(size)
 
+    def estimate(self, size: Size) -> int:
+        return codegen.size_hint(size)
+
     def alignment(self, buffers: Sequence[Any]) -> int:
         """On a GPU, Inductor sees to it that an input which was aligned in the example is so at every call."""
 

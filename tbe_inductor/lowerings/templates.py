@@ -11,6 +11,7 @@ from ..launch import Address, Length, Size
 from ..templates import SCAN, Entry, Source, render, render_with, triton_parameters
 
 _NARROW = ("T", "N", "count", "parts", "info_B_num_bits")  # integers that have 32 bits, as in an eager launch
+_LOOKUP_WARPS = (1, 2, 4)  # that share a tile: more of them need fewer registers each
 _MOST_ADDRESSES = 128  # of one launch. A kernel's arguments have 4 KB.
 
 
@@ -53,7 +54,9 @@ def launch(
         return "\n".join([render(source), *lines, f"    {shape.kernel}({', '.join(values)})\n"])
 
     inputs = [*tensors.values()], others, scalars.values()
-    return codegen.triton_template(device, text, *inputs, written, shape.programs, shape.warps, layout)
+    # A lookup writes to no table, so it can be run again and again.
+    warps = _LOOKUP_WARPS if layout is not None and codegen.autotunes(device) else [shape.warps]
+    return codegen.triton_template(device, text, *inputs, written, shape.programs, warps, layout)
 
 
 def describe(device: torch.device, records: Any, rows: Sequence[Sequence[Any]], after: Sequence[Any]) -> None:
@@ -89,7 +92,7 @@ def _describe_rows(
         return "\n".join([*lines, ""])
 
     sizes = [field for field in fields if isinstance(field, sympy.Expr)]
-    codegen.triton_template(device, text, [records, *buffers.values()], after, sizes, [records], 1, 1)
+    codegen.triton_template(device, text, [records, *buffers.values()], after, sizes, [records], 1, [1])
 
 
 def _progressions(column: Sequence[Any]) -> Iterator[tuple[int, int, Any, int]]:

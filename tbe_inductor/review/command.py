@@ -95,8 +95,9 @@ def _build(options: argparse.Namespace) -> tuple[nn.Module, list[torch.Tensor]]:
 
 
 def _tabulate(architecture: str, usages: list[offline.Usage]) -> str:
-    lines = [f"{'Compiled for ' + architecture:<28}  registers  spilled bytes  widest load"]
-    for kernel, dim, registers, spilled, load, _ in usages:
+    lines = [f"{'Compiled for ' + architecture:<28}  registers  spilled bytes  widest load  warps  KB in flight"]
+    for kernel, dim, registers, spilled, load, _, warps, in_flight in usages:
         name = kernel if dim is None else f"{kernel}, D={dim}"
-        lines.append(f"{name:<28}{registers:>11}{spilled:>15}{f'{load} bytes' if load else '-':>13}")
+        flight = f"{warps or '-':>7}{warps * in_flight // 1024 or '-':>14}"
+        lines.append(f"{name:<28}{registers:>11}{spilled:>15}{f'{load} bytes' if load else '-':>13}{flight}")
     return "\n" + "".join(f"# {line}\n" for line in lines)

@@ -24,6 +24,8 @@ class Usage(NamedTuple):
     spilled_bytes: int
     load_bytes: int  # its widest load of rows; 16 is the most
     float_atomics: int
+    warps: int = 0  # that fit on one of NVIDIA's multiprocessors
+    in_flight: int = 0  # bytes of rows that one of them loads before it waits for any
 
 
 def compile_for(architecture: str, step: Callable[[], object]) -> list[Usage]:
@@ -48,7 +50,9 @@ def compile_for(architecture: str, step: Callable[[], object]) -> list[Usage]:
 
     def compile_only(function: Any, *args: Any, warmup: bool, **kwargs: Any) -> None:
         kernel = run(function, *args, warmup=True, **kwargs)
-        counts = _read_cubin(kernel.asm, triton.knobs.nvidia.cuobjdump.path) if nvidia else _read_amdgcn(kernel.asm)
+        counts = (
+            _read_cubin(kernel.asm, triton.knobs.nvidia, kwargs["num_warps"]) if nvidia else _read_amdgcn(kernel.asm)
+        )
         name = re.sub(r"\d+_kernel", "_kernel", kernel.name)  # an update has these for each type of row
         dims = re.findall(r"\bD=(\d+)", function.src) if name != kernel.name else []
         usages[kernel.hash] = Usage(name, int(dims[0]) if dims else None, *counts)
@@ -72,16 +76,37 @@ def _import_triton() -> Any:
     return triton
 
 
-def _read_cubin(asm: dict[str, Any], cuobjdump: str) -> tuple[int, int, int, int]:
+def _read_cubin(asm: dict[str, Any], tools: Any, warps: int) -> tuple[int, ...]:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(asm["cubin"])
         file.flush()
-        usage = subprocess.check_output([cuobjdump, "-res-usage", file.name], text=True)
-    # Rows have elements of 32 bits or fewer. Wider ones are addresses, ids and records.
-    loads = re.findall(r"ld\.global\S*?(?:\.v(\d))?\.[bfsu](8|16|32)\b", asm["ptx"])
+        usage = subprocess.check_output([tools.cuobjdump.path, "-res-usage", file.name], text=True)
+        code = subprocess.check_output([tools.nvdisasm.path, file.name], text=True, stderr=subprocess.DEVNULL)
+    # Rows have elements of 32 bits or fewer, and are loaded with no cache operator. Wider are addresses, ids and records.
+    loads = re.findall(r"ld\.global(?:\.v(\d))?\.[bfsu](8|16|32)\b", asm["ptx"])
     widest = max((int(lanes or 1) * int(bits) // 8 for lanes, bits in loads), default=0)
     atomics = re.findall(r"(?:atom|red)\.global\S*\.b?f(?:16|32|64)", asm["ptx"])
-    return _number("REG:", usage), _number("STACK:", usage), widest, len(atomics)
+    registers = _number("REG:", usage)
+    # A multiprocessor has four parts of 16,384 registers, given out 256 at a time, and holds 32 programs or 64 warps.
+    fitting = min(4 * (16384 // (256 * -(-registers // 8))), 32 * warps, 64) // warps * warps
+    return registers, _number("STACK:", usage), widest, len(atomics), fitting, bytes_in_flight(code, widest)
+
+
+def bytes_in_flight(code: str, load_bytes: int) -> int:
+    """The most that a warp has asked for by loads of this width, and not yet used.
+
+    It reads straight down the SASS, and takes all lanes for active.
+    """
+    wanted = {16: "LDG.E.128", 8: "LDG.E.64", 4: "LDG.E", 2: "LDG.E.U16", 1: "LDG.E.U8"}.get(load_bytes)
+    pending: list[set[int]] = []
+    most = 0
+    for opcode, operands in re.findall(r"/\*[0-9a-f]+\*/\s+(?:@\S+\s+)?([\w.]+)(.*);", code):
+        registers = list(map(int, re.findall(r"\bR(\d+)", operands)))
+        pending = [targets for targets in pending if targets.isdisjoint(registers)]
+        if opcode == wanted:
+            pending.append({*range(registers[0], registers[0] + max(load_bytes // 4, 1))})
+            most = max(most, len(pending))
+    return 32 * load_bytes * most
 
 
 def _read_amdgcn(asm: dict[str, Any]) -> tuple[int, int, int, int]:

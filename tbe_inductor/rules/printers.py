@@ -114,7 +114,7 @@ class TritonPrinter(Printer):
         "max": 'tl.max(tl.where(mask, {0}, float("-inf")), 1, keep_dims=True)',
         "broadcast": "{0}",
         "width": "tl.full((1, 1), D, REAL)",
-        "weight": "tl.load(weights, mask, 0.0).to(REAL)",
+        "weight": "old_rows.to(REAL)",
         "grad": "gradient",
         "elementwise": "tl.load({0}_state, mask, 0.0)",
         "rowwise": "tl.load({0}_state, owned, 0.0)",

@@ -11,9 +11,9 @@ import jinja2
 import torch
 
 from ..rules.printers import CppPrinter, TritonPrinter
-from ..spec import MAX_IDS, dtype_name
+from ..spec import MAX_FEATURES, MAX_IDS, dtype_name
 from . import records
-from .variant import CHUNK, IN_FLIGHT, SCAN, Source, Sweep, Variant
+from .variant import CHUNK, IN_FLIGHT, SCAN, SEGMENT, Source, Sweep, Variant
 
 CPP_TYPES = {
     torch.bool: "bool",
@@ -39,7 +39,15 @@ _environment.filters.update(
     cpp_weight=lambda row_type: _CPP_FORMATS[row_type.format] if row_type.format else CPP_TYPES[row_type.dtype],
     name=dtype_name,
 )
-_environment.globals.update(vars(records), SCAN=SCAN, CHUNK=CHUNK, IN_FLIGHT=IN_FLIGHT, MAX_IDS=MAX_IDS)
+_environment.globals.update(
+    vars(records),
+    SCAN=SCAN,
+    SEGMENT=SEGMENT,
+    CHUNK=CHUNK,
+    IN_FLIGHT=IN_FLIGHT,
+    MAX_IDS=MAX_IDS,
+    MAX_FEATURES=MAX_FEATURES,
+)
 
 
 class Entry(NamedTuple):

@@ -13,7 +13,8 @@ from ..spec import Spec, TableSpec, dtype_name
 
 SCAN = 128  # ids that a Triton program takes at a time when it reads no rows
 CHUNK = 64  # sorted ids whose gradients one program sums ahead, if they are all one row's
-IN_FLIGHT = 1024  # elements of rows that a program loads before it uses any
+SEGMENT = 512  # ids whose rows one program sums ahead, if they are all in one bag
+IN_FLIGHT = 4096  # bytes of rows that a program loads before it uses any
 ARGUMENTS = 32  # addresses, and as many sizes, that one call of the C++ `describe` takes
 
 # A kernel's signature: a tensor's dtype by its name, or None for an integer.
@@ -46,8 +47,13 @@ class RowType(NamedTuple):
 
     @property
     def runs_per_program(self) -> int:
-        """The rows that one program of a Triton update owns."""
+        """The rows that one program of a Triton update takes at a time."""
         return min(max((256 if self.dim % 4 else 512) // self.columns, 1), 16)
+
+    @property
+    def window(self) -> int:
+        """The sorted ids of one such program. It owns the rows whose first id is among them."""
+        return 4 * self.runs_per_program
 
 
 def sort_row_types(row_types: Iterable[RowType]) -> tuple[RowType, ...]:
@@ -140,8 +146,13 @@ class Variant:
         return self.cached and self.op in ("lookup", "prefetch")
 
     @property
+    def splits_bags(self) -> bool:
+        """Whether a kernel of its own sums the segments of long bags."""
+        return self.op == "lookup" and self.pooled and self.backend == "triton"
+
+    @property
     def bags_per_program(self) -> int:
-        return min(max(512 // self.row_types[-1].columns, 4), 32)
+        return min(1024 // self.row_types[-1].tile_columns, 32)
 
     @property
     def state_slots(self) -> int:
@@ -163,8 +174,9 @@ class Variant:
         inputs = self.inputs
         # A thread walks one feature's bags, and needs to know where they start; a GPU lane starts from a bag.
         finder = {"bag_starts": torch.int64} if inputs.backend == "cpp" else {"b_t_map": torch.int32}
+        ahead: Parameters = {"partials": torch.float32, "segments": None} if self.splits_bags else {}
         by_op: dict[str, Parameters] = {
-            "lookup": {"output": inputs.output_dtype},
+            "lookup": {"output": inputs.output_dtype, **ahead},
             "prefetch": {},
             "weight_grad": {"grad": inputs.output_dtype, "output": torch.float32},
             "update": {"grad": inputs.output_dtype, "tables": torch.int64, "hypers": torch.float64},

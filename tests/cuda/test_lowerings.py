@@ -9,6 +9,7 @@ from torch import nn
 
 import tbe_inductor as tbe
 from tbe_inductor import errors, patterns
+from tbe_inductor.lowerings import templates
 from tbe_inductor.runtime import bounds
 
 from .. import oracle
@@ -67,6 +68,29 @@ def test_a_forward_is_one_partition_and_calls_no_python_of_ours(gpu, rig, option
             output = rig.run(call)
     assert_close(output, oracle.lookup(*rig.terms(call)))
     assert (called, gpu.syncs, partitions(*gpu.codes)) == ([], [], 1)
+
+
+def test_max_autotune_chooses_among_launches_of_the_lookup_alone(gpu, monkeypatch):
+    monkeypatch.setattr(templates, "_LOOKUP_WARPS", (4, 1, 2))  # the simulator takes the first
+    rig = on_gpu(gpu, Rig(tables=[tbe.Table(9, 64)]), mode="max-autotune-no-cudagraphs")
+    rig.train(rig.draw(5, shortest=1))
+    forward, backward = gpu.codes
+    assert re.findall(r"configs=\[(.*)\],\n +filename", forward) == [
+        ", ".join(str({"num_warps": warps, "num_stages": 1}) for warps in (4, 1, 2))
+    ]
+    assert "{'mutated_arg_names': ['arg_errors']}" in forward
+    assert "user_autotune" not in backward
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "int8", "int4", "fp8"])
+def test_a_long_bag_is_summed_in_segments(gpu, dtype):
+    bags = tbe.quantize(tbe.EmbeddingBags([tbe.Table(50, 64)]), dtype)
+    ids, offsets = torch.randint(50, (2100,)), torch.tensor([0, 3, 40, 40, 2098, 2100])
+    with torch.no_grad():
+        output = gpu.compile(lambda *batch: bags(*batch))(ids, offsets)
+    expected = nn.functional.embedding_bag(ids, bags.table_weights()[0], offsets[:-1], mode="sum")
+    torch.testing.assert_close(output, expected, rtol=1e-4, atol=1e-4)
+    assert "    sum_segments_kernel(" in gpu.codes[0]
 
 
 class DLRM(nn.Module):

@@ -73,3 +73,11 @@ def test_a_change_of_back_end_is_seen(rig, monkeypatch):
     monkeypatch.setenv("TBE_BACKEND", "no such")
     with pytest.raises(tbe.errors.SetupError, match="no such"):
         rig.run(rig.draw())
+
+
+@pytest.mark.parametrize("dims", [(16, 32), (16, 1)], ids=["streamed", "sample by sample"])
+def test_a_large_one_hot_output_has_each_row(dims):
+    bags, B = tbe.EmbeddingBags([tbe.Table(99, dim) for dim in dims]), 4096 * torch.get_num_threads() + 3
+    ids = torch.randint(99, (2, B))
+    expected = torch.cat([table[own] for table, own in zip(bags.table_weights(), ids, strict=True)], 1)
+    assert torch.equal(bags(ids.flatten(), torch.arange(2 * B + 1)), expected)

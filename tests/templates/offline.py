@@ -70,6 +70,14 @@ def fp8():
     serve(["fp8"])
 
 
+def int8():
+    serve(["int8"])
+
+
+def int4():
+    serve(["int4"])
+
+
 def coded():
     serve(["int8", "int4", "int2"], keep={"int4": torch.arange(9) > 2})
 
@@ -79,7 +87,7 @@ def requantised():
 
 
 if __name__ == "__main__":
-    cases = (plain, narrow, odd, everything, clipped, optimized, cached, fp8, coded, requantised)
+    cases = (plain, narrow, odd, everything, clipped, optimized, cached, fp8, int8, int4, coded, requantised)
     architecture, *names = sys.argv[1:]
     chosen = [case for case in cases if not names or case.__name__ in names]
     print(json.dumps({case.__name__: compile_for(architecture, case) for case in chosen}))

@@ -32,8 +32,6 @@ def test_every_kernel_compiles_and_has_no_float_atomic(cases):
     assert names - {"begin_sweep", "sweep"} == {
         "lookup",
         "collect",
-        "mark_runs",
-        "list_runs",
         "begin_step",
         "sum_chunks",
         "update",
@@ -49,7 +47,11 @@ def test_the_main_variants_do_not_spill(cases):
     assert not [(case, usage) for case, usages in main.items() for usage in usages if usage.spilled_bytes]
 
 
-def test_twelve_warps_of_a_plain_lookup_or_update_fit_on_a_multiprocessor(cases):
+def test_a_multiprocessor_has_32_kb_of_rows_in_flight(cases, target):
+    """In `plain` a program takes one row of each bag at a time, so that its figure holds for one-hot bags too."""
+    for case in ("plain", "int8", "int4", "fp8") if target == ["sm_90"] else ():
+        readers = [usage for usage in cases[case] if usage.kernel in ("lookup_kernel", "update_kernel")]
+        assert min(usage.warps * usage.in_flight for usage in readers) >= 32 << 10, case
     assert max(usage.registers for usage in cases["plain"]) <= 65536 // (12 * 32)
 
 

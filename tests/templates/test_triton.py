@@ -5,6 +5,7 @@ import torch
 
 import tbe_inductor as tbe
 
+from .. import oracle
 from ..rig import Rig, assert_close
 
 
@@ -14,6 +15,21 @@ def test_bags_that_start_and_end_anywhere_in_a_tile(triton_device, dim):
     lengths = [0, 19, 0, 0, 1, 8, 7, 0, 2]
     rig.module.requires_grad_(False)
     rig.backward(rig.call(torch.randint(50, (sum(lengths),)), lengths, weighted=True))
+
+
+@pytest.mark.parametrize("batch_sizes", [None, [[4], [4]]])
+def test_bags_that_fill_segments_are_summed_and_checked_once(triton_device, batch_sizes):
+    """Segments are 512 ids. These bags start and end both on and off their edges."""
+    tables = [tbe.Table(50, 3, pooling="mean"), tbe.Table(50, 5)]
+    lengths, ids = [2, 510, 512, 1, 1200, 0, 600, 3], torch.randint(50, (2828,))
+    rig = Rig(triton_device, tables=tables)
+    rig.module.requires_grad_(False)
+    call = rig.call(ids, lengths, weighted=True, batch_sizes=batch_sizes)
+    assert_close(rig.run(call), oracle.lookup(*rig.terms(call)))
+    ids[[0, 511, 512, 1030, 1536, 2047, 2048, 2827]] = 50
+    with pytest.raises(tbe.errors.IdError, match="8 out of range in all"):
+        rig.run(rig.call(ids, lengths, batch_sizes=batch_sizes))
+        tbe.check(rig.module)
 
 
 def test_a_row_that_is_not_finite_stays_in_its_bag(triton_device):

@@ -1,0 +1,86 @@
+"""What `backend="tbe"` does not do: join the ids, copy a result, or store rows that are only reduced."""
+
+import pytest
+import torch
+from torch import nn
+from torch._inductor.utils import run_and_get_code
+
+import tbe_inductor as tbe
+from tbe_inductor import errors
+
+
+class Mixed(nn.Module):
+    """Ids as strided columns, with offsets of both kinds, and with weights."""
+
+    def __init__(self):
+        super().__init__()
+        self.one, self.many = nn.Embedding(9, 4), nn.EmbeddingBag(9, 4, mode="mean", padding_idx=2)
+        self.starts = nn.EmbeddingBag(7, 3, mode="sum")
+        self.ends = nn.EmbeddingBag(7, 3, mode="sum", include_last_offset=True)
+
+    def forward(self, matrix, pairs, ids, offsets, weights):
+        rows = self.one(matrix[:, 1]), self.many(pairs), self.starts(ids, offsets[:-1])
+        return torch.cat([*rows, self.ends(ids, offsets, weights)], 1)
+
+
+def mixed_batch(lengths):
+    offsets, B = torch.tensor([0, *lengths]).cumsum(0), len(lengths)
+    ids = torch.randint(7, (2 * sum(lengths),))[::2]
+    return [torch.randint(9, (B, 3)), torch.randint(9, (B, 2)), ids, offsets, torch.rand(sum(lengths))]
+
+
+@torch.no_grad()
+def test_ids_are_read_where_they_lie_and_errors_speak_of_them():
+    model = Mixed()
+    compiled = torch.compile(model, backend="tbe", fullgraph=True, dynamic=True)
+    _, (code,) = run_and_get_code(compiled, *mixed_batch([3, 0, 5, 1, 2]))
+    assert "ids read in place" in code
+    assert "cpp_table_pack" not in code
+    for lengths in ([3, 0, 5, 1, 2, 9, 0], [1, 0, 0, 1, 0, 0]):  # the second is walked sample by sample
+        torch.testing.assert_close(compiled(*(batch := mixed_batch(lengths))), model(*batch))
+        batch[0][3, 1] = 9
+        with pytest.raises(errors.IdError, match=r"^input.flatten\(\)\[3\] is 9, but table 'one' has 9 rows.*table\.$"):
+            compiled(*batch)
+        for place, value in ((0, 1), (2, -1), (2, 99), (-1, 99)):
+            (batch := mixed_batch(lengths))[3][place] = value
+            with pytest.raises(errors.OffsetsError, match=r"^The offsets of table '(starts|ends)' must start at 0"):
+                compiled(*batch)
+
+
+def test_an_error_in_a_joined_batch_counts_through_the_tables_own_ids(device):
+    model, batch = Mixed().to(device), [tensor.to(device) for tensor in mixed_batch([3, 0, 5, 1, 2])]
+    batch[1][2, 1] = -4
+    with pytest.raises(errors.IdError, match=r"^input.flatten\(\)\[5\] is -4, but table 'many'"):
+        tbe.fuse(torch.export.export(model, tuple(batch))).module()(*batch)
+        tbe.check(model)
+
+
+class Towers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.user, self.item, self.bias = nn.Embedding(9, 4), nn.Embedding(7, 4), nn.Embedding(7, 1)
+        self.side, self.city, self.top = nn.Embedding(9, 4), nn.Embedding(5, 2), nn.Linear(4, 1)
+
+    def forward(self, user, item):
+        side, city = self.side(user), self.city(user % 5)
+        score = (self.user(user) * self.item(item)).sum(1) + self.bias(item).sum(1)
+        return score[:, None] + self.top(side) + side.sin().amax(1, keepdim=True) + city.amax(1, keepdim=True)
+
+
+def test_rows_that_are_only_reduced_are_left_to_inductor_and_still_checked():
+    model, user, item = Towers(), torch.randint(9, (5000,)), torch.randint(7, (5000,))
+    assert tbe.explain(model, user, item).skipped == {}  # a backward needs the rows
+    with torch.no_grad():
+        report = tbe.explain(model, user, item)
+        assert report.fused == [["side", "city"]]
+        assert list(report.skipped) == ["user", "item", "bias"]
+        assert "only reduced" in report.skipped["user"]
+
+        compiled = torch.compile(model, backend="tbe", fullgraph=True, dynamic=True)
+        output, (code,) = run_and_get_code(compiled, user, item)
+        torch.testing.assert_close(output, model(user, item))
+        assert "clone" not in code  # of `side`, which is a piece of the lookup's output
+        for bad in (-1, 7):
+            item[4321] = bad
+            with pytest.raises(errors.IdError, match=rf"\[4321\] is {bad}, but table 'item' has 7 rows"):
+                compiled(user, item)
