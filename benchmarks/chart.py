@@ -11,19 +11,26 @@ from .workloads import STANDARD
 RESULTS = Path(__file__).parent / "results"
 CHART = Path(__file__).parents[1] / "docs" / "speed.svg"
 
-_COLOURS = {"Lookup": "#0072b2", "Training step": "#d55e00", "int8 lookup": "#009e73", "int4 lookup": "#cc79a7"}
-_LEFT, _TOP, _BOTTOM, _GROUP, _BAR = 44, 72, 292, 124, 26  # pixels
+_COLOURS = {
+    "Stock loop: lookup": "#56b4e9",
+    "Stock loop: step": "#e69f00",
+    "Our module: lookup": "#0072b2",
+    "Our module: step": "#d55e00",
+    "int8 lookup": "#009e73",
+}
+_LEFT, _TOP, _BOTTOM, _GROUP, _BAR = 44, 72, 292, 140, 24  # pixels
 
 
 def speedups() -> dict[str, dict[str, float]]:
     """By series, then by workload."""
-    floats, quantised = (json.loads((RESULTS / f"{name}.json").read_text()) for name in ("cpu", "serving"))
-    ratios = {(row["task"], row["workload"]): row["speedup"] for row in floats["results"]}
-    ratios |= {(row["dtype"], row["workload"]): row["speedup"] for row in quantised["lookups"]}
+    stock, own, served = (json.loads((RESULTS / f"{name}.json").read_text()) for name in ("stock", "cpu", "serving"))
+    ratios = {(task, name): row["speedup"] for name in STANDARD for task, row in stock[name].items()}
+    ratios |= {(row["task"], row["workload"]): row["speedup"] for row in own["results"]}
+    ratios |= {(row["dtype"], row["workload"]): row["speedup"] for row in served["lookups"]}
     series = {}
-    for title, task in zip(_COLOURS, ("float32 lookup", "float32 step", "int8", "int4"), strict=True):
-        own = {name: ratios[task, name] for name in STANDARD}
-        series[title] = {**own, "geometric mean": statistics.geometric_mean(own.values())}
+    for title, task in zip(_COLOURS, ("lookup", "step", "float32 lookup", "float32 step", "int8"), strict=True):
+        each = {name: ratios[task, name] for name in STANDARD}
+        series[title] = {**each, "geometric mean": statistics.geometric_mean(each.values())}
     return series
 
 

@@ -68,16 +68,18 @@ def ours(workload: Workload, scenario: Scenario, device: torch.device) -> list[C
     forms = {"eager": module, "compiled": torch.compile(module, fullgraph=True, dynamic=True)}
     rule = "adam" if scenario.adam else "rowwise_adagrad"
     found = [Contender(f"tbe {name}", True, rule, module.table_weights(), f, optimizer) for name, f in forms.items()]
+    whole_step = _one_graph(module, optimizer, dynamic=True)
+    return [*found, dataclasses.replace(found[-1], name="tbe one graph", whole_step=whole_step)]
 
-    @torch.compile(fullgraph=True, dynamic=True)
-    def graph(grad: Tensor, *batch: Tensor) -> Tensor:
-        output = module(*batch)
+
+def _one_graph(model: nn.Module, optimizer: torch.optim.Optimizer, **options: Any) -> Callable[..., Tensor]:
+    def step(grad: Tensor, *batch: Any) -> Tensor:
+        output = model(*batch)
         output.backward(grad)
         optimizer.step()
         return output.detach()  # or the lookup, on which this gradient does not depend, would be dropped
 
-    whole_step = torch._dynamo.config.patch(trace_autograd_ops=True)(graph)
-    return [*found, dataclasses.replace(found[-1], name="tbe one graph", whole_step=whole_step)]
+    return torch._dynamo.config.patch(trace_autograd_ops=True)(torch.compile(step, fullgraph=True, **options))
 
 
 class Loop(nn.Module):
@@ -109,6 +111,16 @@ def loop(workload: Workload, scenario: Scenario, device: torch.device) -> Conten
     forward, weights = Loop(layers, int(scenario.pooled)), [layer.weight for layer in layers]
     optimizer = (torch.optim.SparseAdam if scenario.adam else torch.optim.SGD)(weights, lr=LR)
     return Contender("nn loop", False, "adam" if scenario.adam else "sgd", weights, forward, optimizer, by_table)
+
+
+def batched_loop(workload: Workload, device: torch.device) -> list[Contender]:
+    """The peers' loop under our back end, with our rowwise Adagrad."""
+    stock: Any = loop(workload, SCENARIOS["float32"], device)
+    model, optimizer = stock.forward, tbe.optim.RowwiseAdagrad(stock.forward, lr=LR)
+    forward = torch.compile(model, backend="tbe", fullgraph=True)
+    first = Contender("tbe loop", True, "rowwise_adagrad", stock.weights, forward, optimizer, stock.arguments)
+    whole_step = _one_graph(model, optimizer, backend="tbe")
+    return [first, dataclasses.replace(first, name="tbe loop, one graph", whole_step=whole_step)]
 
 
 def fbgemm(workload: Workload, scenario: Scenario, device: torch.device) -> Contender | str:

@@ -6,6 +6,7 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import gc
+import importlib
 import json
 import os
 import re
@@ -40,6 +41,7 @@ TOYS = {"uniform": Workload([20], [8], [2], 2)}
 CONSTANTS = {"IN_FLIGHT": "lookup", "BAGS": "lookup", "RUNS": "step", "DEPTH": "step", "SHORT": "step", "CHUNK": "step"}
 # Those that a grid depends on too.
 SHARED: dict[str, tuple[type, str]] = {"BAGS": (Variant, "bags_per_program"), "RUNS": (RowType, "runs_per_program")}
+PEERS = {"nn loop": "loop", "FBGEMM": "FBGEMM"}
 TRIALS = [(constant, factor) for constant in CONSTANTS for factor in (0.5, 2)]
 TESTED_TARGETS = {
     'the same results under mode="reduce-overhead"': "test_reduce_overhead_trains_as_eager_does",
@@ -101,18 +103,17 @@ def copy_bandwidth(device: torch.device) -> float:
 
 
 def benchmark(workload: Workload, device: torch.device, rounds: int) -> dict[str, float]:
-    """Milliseconds of each task, ours (the fastest form) and the loop's."""
+    """Milliseconds of each task: ours (the fastest form), the loop's, and FBGEMM's if it has kernels for the device."""
     run = Run(workload, SCENARIOS["float32"], device)
     if device.type != "cuda":
         del run.contenders[1:]
-    run.add_peers()
-    run.contenders = [contender for contender in run.contenders if contender.ours or contender.name == "nn loop"]
+    print(*run.add_peers(), sep="\n")
     run.verify()
     figures = {}
     for task in ("lookup", "step"):
         results = run.time(task, rounds)
         figures[task] = min(result.milliseconds for result in results if result.ours)
-        figures[f"loop {task}"] = min(result.milliseconds for result in results if not result.ours)
+        figures.update({f"{PEERS[r.contender]} {task}": r.milliseconds for r in results if not r.ours})
     return figures
 
 
@@ -198,6 +199,7 @@ def timed_targets(records: list[dict[str, Any]], workloads: dict[str, Workload])
 def main() -> None:
     start, parser = time.time(), argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--toy", action="store_true", help="rehearse in Triton's interpreter; no target is judged")
+    parser.add_argument("--json", type=Path, default=Path("gpu-results.json"), help="where to write the results")
     parser.add_argument("--measure-until", type=float, help=argparse.SUPPRESS)  # the child that measures
     args = parser.parse_args()
     if args.measure_until:
@@ -219,8 +221,9 @@ def main() -> None:
     print(f"\nMilliseconds on {records[0]['hardware'] if records else 'no device'}, torch {torch.__version__}")
     for record in records:
         if record["phase"] == "benchmark":
-            cells = (f"{task} {record[task]:.3f}, the loop {record[f'loop {task}']:.3f}" for task in ("lookup", "step"))
-            print(f"  {record['workload']:<9}{'; '.join(cells)}")
+            cells = (f"{key} {value:.3f}" for key, value in record.items() if isinstance(value, float))
+            print(f"  {record['workload']:<9}{', '.join(cells)}")
+    print(*dict.fromkeys(re.findall("^FBGEMM is left out.*", output, re.MULTILINE)))
     print_tuning([record for record in records if record["phase"] == "tuning"], status == 0)
 
     targets = list(timed_targets(records, TOYS if args.toy else WORKLOADS))
@@ -230,6 +233,11 @@ def main() -> None:
     print("\nTargets" + (", on toys in the interpreter, which says nothing of a GPU" if args.toy else ""))
     for target, met in targets:
         print(f"  {'NOT JUDGED' if met is None or args.toy else 'met' if met else 'MISSED':<12}{target}")
+    versions = {module.__name__: module.__version__ for module in (torch, importlib.import_module("triton"))}
+    results = {"format_version": 1, "toy": args.toy, **versions, "cuda": torch.version.cuda, "tests": outcomes}
+    judged = {target: None if args.toy else met for target, met in targets}
+    args.json.write_text(json.dumps({**results, "measurements": records, "targets": judged}, indent=1) + "\n")
+    print(f"\nThe results are in {args.json}. Send it with a report: it has the card's name, and nothing of your data.")
     succeeded = tests_passed if args.toy else all(met for _, met in targets)
     sys.exit(0 if succeeded and not status else 1)
 

@@ -12,8 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import tbe_inductor as tbe
-
 from . import contenders, measure
 from .contenders import LR, SCENARIOS, Contender
 from .run import Run
@@ -26,12 +24,14 @@ _FLOAT32 = SCENARIOS["float32"]
 
 def stock_loop(workload: Workload, device: torch.device, backend: str | None) -> Contender:
     """The peers' loop, with sparse SGD; or under our back end, with our rowwise Adagrad."""
-    loop: Any = contenders.loop(workload, _FLOAT32, device)
+    loop: Any = (
+        contenders.batched_loop(workload, device)[0]
+        if backend == "tbe"
+        else contenders.loop(workload, _FLOAT32, device)
+    )
     for weight in loop.weights:
         weight.detach().uniform_(-0.01, 0.01)
-    if backend == "tbe":
-        loop.ours, loop.rule, loop.optimizer = True, "rowwise_adagrad", tbe.optim.RowwiseAdagrad(loop.forward, lr=LR)
-    forward = torch.compile(loop.forward, backend=backend, fullgraph=True) if backend else loop.forward
+    forward = torch.compile(loop.forward, fullgraph=True) if backend == "inductor" else loop.forward
     return dataclasses.replace(loop, name=backend or "eager", forward=forward)
 
 
@@ -82,27 +82,28 @@ def milliseconds(run: Run, task: str, rounds: int) -> dict[str, float]:
     return {result.contender: result.milliseconds for result in run.time(task, rounds)}
 
 
-def compare(name: str, device: torch.device, rounds: int) -> dict[str, dict[str, float]]:
+def compare(name: str, device: torch.device, rounds: int) -> dict[str, dict[str, Any]]:
     workload = STANDARD[name]
     run = Run(workload, _FLOAT32, device)
-    batched = stock_loop(workload, device, "tbe")
-    run.contenders = [run.contenders[1], batched]
+    run.contenders = contenders.batched_loop(workload, device)
+    for weight in run.contenders[0].weights:
+        weight.detach().uniform_(-0.01, 0.01)
+    print(*run.add_peers(), sep="\n", end="")
     run.verify()
     times = {task: milliseconds(run, task, rounds) for task in ("lookup", "step")}
     if name in MLPS:
-        run.contenders = [batched, *(stock_loop(workload, device, backend) for backend in (None, "inductor"))]
-        run.verify()
-        times["embedding step"] = milliseconds(run, "step", rounds)
-        run.contenders = [in_dlrm(loop, name, workload, device) for loop in run.contenders]
+        loops = [dataclasses.replace(run.contenders[0], name="tbe")]
+        run.contenders.clear()
+        loops += [stock_loop(workload, device, backend) for backend in (None, "inductor")]
+        run.contenders = [in_dlrm(loop, name, workload, device) for loop in loops]
         times["DLRM step"] = milliseconds(run, "step", rounds)
-    for task, by_contender in times.items():
-        peer = min(time for contender, time in by_contender.items() if contender != "tbe")
-        ratio = by_contender["tbe"] / peer
-        verdict = f"{ratio:.2f}x the module's time" if task in ("lookup", "step") else f"{1 / ratio:.2f}x the speed"
-        print(
-            f"{name}, {task}: {verdict}  ({', '.join(f'{k} {v:.2f} ms' for k, v in by_contender.items())})", flush=True
-        )
-    return times
+    results = {}
+    for task, own in times.items():
+        peer, ours = (min(time for key, time in own.items() if key.startswith("tbe") == side) for side in (False, True))
+        results[task] = {"speedup": peer / ours, "milliseconds": own}
+        details = "; ".join(f"{key} {time:.2f} ms" for key, time in own.items())
+        print(f"{name}, {task}: {peer / ours:.2f}x the fastest peer  ({details})", flush=True)
+    return results
 
 
 def first_step(backend: str, device: torch.device) -> float:

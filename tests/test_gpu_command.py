@@ -1,5 +1,6 @@
 """`python -m benchmarks.gpu`, as far as it runs on any machine."""
 
+import json
 import re
 import time
 
@@ -9,12 +10,15 @@ import torch
 from benchmarks import gpu
 
 
-def test_the_rehearsal_runs_every_phase_and_judges_nothing():
+def test_the_rehearsal_runs_every_phase_and_judges_nothing(tmp_path):
     pytest.importorskip("triton")
-    status, output = gpu.run_until(time.time() + 300, "-m", "benchmarks.gpu", "--toy")
+    status, output = gpu.run_until(time.time() + 300, "-m", "benchmarks.gpu", "--toy", "--json", f"{tmp_path}/r")
     assert status == 0, output
-    assert re.search(r"test_triton.py +ok +1 passed.*uniform +lookup \d.*IN_FLIGHT = 512: \d", output, re.DOTALL)
+    assert re.search(r"test_triton.py +ok +1 passed.*uniform +lookup \d.*IN_FLIGHT = 2048: \d", output, re.DOTALL)
     assert output.count("NOT JUDGED") == 6
+    results = json.loads((tmp_path / "r").read_text())
+    assert set(results["targets"].values()) == {None}
+    assert ("FBGEMM step" in results["measurements"][1]) != ("FBGEMM is left out" in output)
 
 
 def test_it_refuses_to_run_on_a_cpu(monkeypatch):

@@ -83,7 +83,7 @@ def _rewrite(graph: fx.Graph, name_of: Callable[[fx.Node], str], report: Report,
     for feature in reduced:
         report.skip(name_of(feature.table.weight), reductions.REASON)
     if reduced:
-        reductions.leave_to_inductor(graph, sorted(reduced, key=lambda feature: feature.result))
+        reductions.leave_to_inductor(graph, reduced)
 
 
 def _grow(features: list[Feature], effects: Effects, sizes: Sizes) -> list[Feature]:

@@ -24,8 +24,8 @@ aten = torch.ops.aten
 
 def is_only_reduced(feature: Feature, effects: Effects) -> bool:
     """Never if a gradient comes back, as the backward needs the rows, and ours is the faster."""
-    node = feature.result
-    if feature.trains or feature.is_pooled or node.target is not torch.nn.functional.embedding:
+    node, length = feature.chain[0], nodes.product(feature.shape[dim] for dim in feature.pooled_dims)
+    if feature.trains or not nodes.same(length, 1) or node.target is not torch.nn.functional.embedding:
         return False
     if backend_for(nodes.example(node).device) != "cpp" or effects.writers([feature.ids, node]):
         return False
@@ -47,14 +47,16 @@ def leave_to_inductor(graph: fx.Graph, features: list[Feature]) -> None:
 
     by_shape: dict[str, list[fx.Node]] = {}  # those of one shape are checked in one loop
     for feature in features:
-        with graph.inserting_before(feature.result):
+        with graph.inserting_before(feature.chain[0]):
             clamped = call(aten.clamp.default, feature.ids, 0, feature.table.spec.rows - 1)
-            by_shape.setdefault(str(feature.shape), []).append(call(aten.ne.Tensor, clamped, feature.ids))
-        feature.result.replace_input_with(feature.ids, clamped)
+            by_shape.setdefault(str(nodes.example(feature.ids).shape), []).append(
+                call(aten.ne.Tensor, clamped, feature.ids)
+            )
+        feature.chain[0].replace_input_with(feature.ids, clamped)
 
     either = functools.partial(call, aten.logical_or.default)
     names = tuple(FeatureSpec(feature.table.spec.name, i) for i, feature in enumerate(features))
     spec = Spec(tuple(feature.table.spec for feature in features), names, True, torch.float32, "error", False, True)
-    with graph.inserting_before(features[-1].result):
+    with graph.inserting_before(max(feature.chain[0] for feature in features)):
         flags = [call(aten.any.default, functools.reduce(either, own)) for own in by_shape.values()]
         call(stock.check_ids, functools.reduce(either, flags), [feature.ids for feature in features], spec.text)
