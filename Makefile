@@ -43,7 +43,7 @@ compiler:
 
 $(VENV)/.installed: pyproject.toml | compiler
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install '$(TORCH)' -e .
+	$(BIN)/pip install '$(TORCH)' -e '.[examples]'
 	touch $@
 
 # TorchRec asks for the CUDA build of FBGEMM, which would overwrite the CPU build. Both are for Linux only.

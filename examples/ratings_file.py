@@ -1,15 +1,17 @@
 """Reads a MovieLens ratings file, as published or as a spreadsheet saves it."""
 
-import codecs
 import csv
 import io
 import math
 import re
 from pathlib import Path
 
+import chardet
+import clevercsv
+
 COLUMNS = ("userId", "movieId", "rating")
-_DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 100
+_MOST_HEADER_LENGTH = 10_000
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.'\s])\d{3}(\1\d{3})*")
 
 
@@ -41,25 +43,22 @@ def _read_text(path: Path) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise RatingsError(f"Cannot read {path}: {error.strerror}. Give the path of ratings.csv.") from None
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # The columns that matter are ASCII, so a title in a legacy encoding does no harm.
-    return data.decode("utf-16" if utf16 else "utf-8-sig", errors="replace").replace("\0", "")
+    # The columns that matter are ASCII, so a title that is decoded wrongly does no harm. Nor does padding with NULs.
+    return data.decode(chardet.detect(data)["encoding"] or "utf-8", errors="replace").replace("\0", "")
 
 
 def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[int]]:
     """The header's line, its delimiter, and the position of each of COLUMNS."""
     wanted, missing = [column.lower() for column in COLUMNS], list(COLUMNS)
-    for number, line in enumerate(lines[:_MOST_TITLE_LINES]):
-        for delimiter in _DELIMITERS:
-            names = [re.sub(r"[\W_]", "", name).lower() for name in line.split(delimiter)]
-            absent = [column for column in COLUMNS if column.lower() not in names]
-            missing = min(missing, absent, key=len)
-            if absent:
-                continue
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-            names = [re.sub(r"[\W_]", "", cell).lower() for cell in cells]
-            if all(names.count(name) == 1 for name in wanted):
-                return number, delimiter, [names.index(name) for name in wanted]
+    for number, line in enumerate(line[:_MOST_HEADER_LENGTH] for line in lines[:_MOST_TITLE_LINES]):
+        # From this line alone, as titles above it and decimal commas below it would mislead.
+        dialect = clevercsv.Detector().detect(line, delimiters=",;\t|")
+        delimiter = (dialect and dialect.delimiter) or ","
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+        names = [re.sub(r"[\W_]", "", cell).lower() for cell in cells]
+        if all(names.count(name) == 1 for name in wanted):
+            return number, delimiter, [names.index(name) for name in wanted]
+        missing = min(missing, [column for column in COLUMNS if column.lower() not in names], key=len)
     problem = f"has no column {', '.join(missing)}" if missing else "has one of them twice"
     raise RatingsError(f"{path} needs a header line with the columns {', '.join(COLUMNS)}, but {problem}.")
 

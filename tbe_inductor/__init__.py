@@ -10,6 +10,8 @@ from .review import explain, kernels
 from .serving import quantize
 from .spec import Table
 
+__version__ = "0.1.0"  # pyproject.toml reads it from here
+
 __all__ = [
     "EmbeddingBags",
     "Embeddings",

@@ -12,7 +12,6 @@ import torch
 
 from benchmarks import chart, contenders, run, workloads
 from examples import custom_optimizers
-from examples.ratings_file import RatingsError, read_ratings
 
 ROOT = Path(__file__).parents[1]
 MOVIELENS = ROOT.parent / "shared" / "data" / "ml-latest-small" / "ratings.csv"
@@ -23,6 +22,11 @@ def python(*arguments):
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result.stdout
+
+
+@pytest.fixture
+def ratings_file():
+    return pytest.importorskip("examples.ratings_file")  # `pytest -m gpu` collects this file without the extras
 
 
 def test_the_demo_learns():
@@ -60,11 +64,13 @@ def test_no_history_holds_a_held_out_rating_or_the_movie_being_rated(monkeypatch
         b'sep=,\r"userId","movieId","rating"\r"1","1,029","2,5"\r"2.0", "7", "4"',
         "Notes d'été\nuserId\tmovieId\trating\n1\t1029\t2.5\n2\t7\t4\n".encode("utf-16"),
         "Notes d'été\nuserId,movieId,rating\n1,1029,2.5\n2,7,4\n".encode("cp1252"),
+        "userId|movieId|rating\n1|1029|2.5\n2|7|4\n".encode("utf-16-le"),
+        b"Ratings, by user, 2016\nuserId;movieId;rating;seen, or not\n1;1029;2,5;yes\n2;7;4,0;no\n",
     ],
 )
-def test_ratings_are_read_however_a_spreadsheet_saves_them(tmp_path, content):
+def test_ratings_are_read_however_a_spreadsheet_saves_them(ratings_file, tmp_path, content):
     (tmp_path / "r.csv").write_bytes(content)
-    assert read_ratings(tmp_path / "r.csv") == [(1, 1029, 2.5), (2, 7, 4.0)]
+    assert ratings_file.read_ratings(tmp_path / "r.csv") == [(1, 1029, 2.5), (2, 7, 4.0)]
 
 
 @pytest.mark.parametrize(
@@ -77,10 +83,10 @@ def test_ratings_are_read_however_a_spreadsheet_saves_them(tmp_path, content):
         ("userId,movieId,rating\n1,2,3,5\n", "line 2: it has 4 fields"),
     ],
 )
-def test_a_file_that_is_not_ratings_is_refused_with_the_reason(tmp_path, content, message):
+def test_a_file_that_is_not_ratings_is_refused_with_the_reason(ratings_file, tmp_path, content, message):
     (tmp_path / "r.csv").write_text(content)
-    with pytest.raises(RatingsError, match=message):
-        read_ratings(tmp_path / "r.csv")
+    with pytest.raises(ratings_file.RatingsError, match=message):
+        ratings_file.read_ratings(tmp_path / "r.csv")
 
 
 def test_the_custom_optimizers_learn(capsys):
