@@ -82,7 +82,7 @@ def _read_cubin(asm: dict[str, Any], tools: Any, warps: int) -> tuple[int, ...]:
         file.flush()
         usage = subprocess.check_output([tools.cuobjdump.path, "-res-usage", file.name], text=True)
         code = subprocess.check_output([tools.nvdisasm.path, file.name], text=True, stderr=subprocess.DEVNULL)
-    # Rows have elements of 32 bits or fewer, and are loaded with no cache operator. Wider are addresses, ids and records.
+    # Rows have elements of 32 bits or fewer, and no cache operator. Addresses, ids and records are wider.
     loads = re.findall(r"ld\.global(?:\.v(\d))?\.[bfsu](8|16|32)\b", asm["ptx"])
     widest = max((int(lanes or 1) * int(bits) // 8 for lanes, bits in loads), default=0)
     atomics = re.findall(r"(?:atom|red)\.global\S*\.b?f(?:16|32|64)", asm["ptx"])

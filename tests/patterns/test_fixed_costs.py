@@ -51,8 +51,7 @@ def test_an_error_in_a_joined_batch_counts_through_the_tables_own_ids(device):
     model, batch = Mixed().to(device), [tensor.to(device) for tensor in mixed_batch([3, 0, 5, 1, 2])]
     batch[1][2, 1] = -4
     with pytest.raises(errors.IdError, match=r"^input.flatten\(\)\[5\] is -4, but table 'many'"):
-        tbe.fuse(torch.export.export(model, tuple(batch))).module()(*batch)
-        tbe.check(model)
+        tbe.fuse(torch.export.export(model, tuple(batch))).module()(*batch), tbe.check(model)
 
 
 class Towers(nn.Module):

@@ -28,8 +28,7 @@ def test_bags_that_fill_segments_are_summed_and_checked_once(triton_device, batc
     assert_close(rig.run(call), oracle.lookup(*rig.terms(call)))
     ids[[0, 511, 512, 1030, 1536, 2047, 2048, 2827]] = 50
     with pytest.raises(tbe.errors.IdError, match="8 out of range in all"):
-        rig.run(rig.call(ids, lengths, batch_sizes=batch_sizes))
-        tbe.check(rig.module)
+        rig.run(rig.call(ids, lengths, batch_sizes=batch_sizes)), tbe.check(rig.module)
 
 
 def test_a_row_that_is_not_finite_stays_in_its_bag(triton_device):
