@@ -199,7 +199,7 @@ def test_half_precision_tables_of_two_widths_match_fbgemm(theirs):
 
 def test_the_enums_are_fbgemms(theirs):
     for name in set(ours.__all__) - {"EmbOptimType"}:
-        if not name.endswith("Codegen"):
+        if not name.endswith(("Codegen", "Definition")):
             assert {m.name: m.value for m in getattr(ours, name)} == {m.name: m.value for m in getattr(theirs, name)}
     assert [kind.bit_rate() for kind in SparseType] == [kind.bit_rate() for kind in theirs.SparseType]
 
@@ -221,6 +221,88 @@ def test_every_default_of_fbgemm_is_accepted_and_is_ours(theirs):
         explicit, implicit = split(**{**defaults, "optimizer": optimizer}), split(optimizer=optimizer)
         assert explicit._optimizer.defaults == implicit._optimizer.defaults
         assert explicit._lookup._spec_text == implicit._lookup._spec_text
+
+
+def assert_same_signatures(own, other):
+    for name, method in vars(other).items():
+        if (name == "__init__" or not name.startswith("_")) and callable(method) and hasattr(own, name):
+            found, expected = (inspect.signature(getattr(cls, name)).parameters.values() for cls in (own, other))
+            expected = [(p.name, p.kind, p.default) for p in expected]
+            assert [(p.name, p.kind, p.default) for p in found][: len(expected)] == expected, name
+
+
+def test_signatures_and_attributes_are_fbgemms(theirs):
+    shared = "use_cpu output_dtype total_hash_size_bits total_D max_D weights_precision pooling_mode current_device"
+    fused = """dims mixed_D total_hash_size prefetch_pipeline step learning_rate_tensor is_nobag stochastic_rounding
+        weight_decay_mode"""
+    for build, names in ((dense, f"{shared} weights_physical_offsets"), (split, f"{shared} {fused}")):
+        own, other = modules = build(ours), build(theirs)
+        assert_same_signatures(type(own), type(other))
+        for module in modules:
+            module(*module.prepare_inputs(*draw())[:2] if build is split else draw())
+        for name in names.split():
+            assert getattr(own, name) == getattr(other, name), name
+    assert own.optimizer_args._asdict() == other.optimizer_args._asdict()
+    for own.step in (98, 99, 100, 1099, 1999):
+        other.step = own.step
+        assert own.should_log() == other.should_log()
+    passes = theirs.MultiPassPrefetchConfig(3, 2), torch.arange(10), torch.arange(10) * 2
+    torch.testing.assert_close(own.get_prefetch_passes(*passes), other.get_prefetch_passes(*passes))
+
+
+def test_what_has_no_effect_in_fbgemm_has_none_here(theirs):
+    options = {
+        "extra_optimizer_config": theirs.UserEnabledConfigDefinition(),
+        "global_weight_decay": theirs.GlobalWeightDecayDefinition(),
+        "ensemble_mode": theirs.EnsembleModeDefinition(),
+        "ar_alpha": 0.5,
+        "momentum": 0.5,
+        "weight_decay": 0.1,
+    }
+    with pytest.warns(UserWarning, match="has no momentum"), pytest.warns(UserWarning, match="ignores weight_decay"):
+        own = split(**options)
+    torch.testing.assert_close(step(own), step(split(theirs, **options)))
+    batch = draw()
+    assert own(*batch, None, None, None, None, batch[0][:, None], None).equal(own(*batch))
+
+
+def test_writing_to_the_attributes_steers_the_optimizer():
+    module = split(optimizer=OptimType.EXACT_ADAGRAD)
+    tables, rate = oracles(module), module.learning_rate_tensor
+    module.optimizer_args = module.optimizer_args._replace(eps=0.1)
+    rate.fill_(0.5)
+    check_step(module, module, tables, 3, "Adagrad", lr=0.5, eps=0.1)
+    module.set_learning_rate(0.25)
+    assert rate == 0.25
+    with pytest.raises(errors.ConfigError, match="lower_bound"):
+        module.optimizer_args = module.optimizer_args._replace(lower_bound=0.1)
+
+
+@pytest.mark.parametrize(("pooling", "first_only"), [("NONE", False), ("NONE", True), ("SUM", True)])
+def test_writeback_trains_from_the_first_of_repeated_ids_as_fbgemm_does(theirs, pooling, first_only):
+    config, results = theirs.UserEnabledConfigDefinition(False, True, first_only), []
+    for api in (ours, theirs):
+        module = split(api, pooling_mode=theirs.PoolingMode[pooling], extra_optimizer_config=config)
+        output = module(torch.tensor([3, 1, 3, 3, 2, 2, 4, 4, 1]), torch.arange(10))
+        output.backward(grad := torch.randn_like(output))
+        results.append([everything(module), module.writeback_hook(module, (grad,))])
+    torch.testing.assert_close(*results)
+
+
+def test_with_no_optimizer_the_tables_are_one_parameter_with_a_sparse_gradient():
+    original, reference, batch = split(optimizer=OptimType.NONE), dense(), draw()
+    reference(*batch).sin().sum().backward()
+    loaded = split(optimizer=OptimType.NONE, device="meta").to_empty(device="cpu")
+    loaded.load_state_dict(original.state_dict())
+    for module in (pickle.loads(pickle.dumps(original)), copy.deepcopy(original), loaded, original):
+        assert [name for name, _ in module.named_parameters()] == ["weights_dev"]
+        module(*batch, total_unique_indices=1).sin().sum().backward()
+        torch.testing.assert_close(module.weights_dev.grad, reference.weights.grad.view(-1, 8).to_sparse(1))
+        assert_same_bits(module.split_embedding_weights(), reference.split_embedding_weights())
+    with pytest.raises(errors.UsageError, match="optimizer=NONE"):
+        original.set_learning_rate(0.1)
+    with pytest.raises(errors.ConfigError, match="one dim"):
+        split(shapes=[(9, 8), (5, 4)], optimizer=OptimType.NONE)
 
 
 def test_state_dicts_and_flat_buffers_are_fbgemms(theirs):
@@ -369,17 +451,16 @@ def test_a_bad_id_is_a_zero_row_or_an_error_and_is_never_repaired():
 @pytest.mark.parametrize(
     "options",
     [
-        {"optimizer": OptimType.NONE},
         {"optimizer": OptimType.ROWWISE_RMSPROP_AR},
         {"optimizer": "adam"},
         {"weights_precision": SparseType.INT8},
         {"output_dtype": SparseType.INT8},
         {"pooling_mode": ours.BoundsCheckMode.WARNING},
-        {"weight_decay": 0.1},
         {"weight_decay_mode": WeightDecayMode.COUNTER},
-        {"weight_decay_mode": WeightDecayMode.L2, "weight_decay": 0.1, "optimizer": OptimType.ADAM},
-        {"momentum": 0.5},
-        {"global_weight_decay": object()},
+        {"weight_decay_mode": WeightDecayMode.DECOUPLE_GLOBAL, "global_weight_decay": object()},
+        {"optimizer_state_dtypes": {"momentum1": SparseType.BF16}},
+        {"extra_optimizer_config": ours.UserEnabledConfigDefinition(use_rowwise_bias_correction=True)},
+        {"extra_optimizer_config": ours.UserEnabledConfigDefinition(use_writeback_bwd_prehook=True)},
         {"enable_raw_embedding_streaming": True},
         {"table_names": ["one"]},
         {"learning_rat": 0.1},

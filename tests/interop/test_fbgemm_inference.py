@@ -15,7 +15,7 @@ from tbe_inductor.interop.fbgemm import EmbeddingLocation, PoolingMode, SparseTy
 
 from .. import oracle
 from ..rig import assert_close, assert_same_bits
-from .test_fbgemm import draw, seeded
+from .test_fbgemm import assert_same_signatures, draw, seeded
 
 KINDS, ROWS, DIM = ("INT8", "INT4", "INT2", "FP8", "FP16", "FP32"), 6, 8
 FEATURES = [*range(len(KINDS)), 1]
@@ -100,6 +100,9 @@ def test_the_defaults_and_the_views_are_fbgemms(theirs):
     parameters = inspect.signature(theirs.IntNBitTableBatchedEmbeddingBagsCodegen).parameters
     defaults = {name: p.default for name, p in list(parameters.items())[2:] if name not in ("device", "weight_lists")}
     found, expected = (build(api, theirs, **defaults) for api in (ours, theirs))
+    assert_same_signatures(type(found), type(expected))
+    for name in ("output_dtype", "row_alignment", "use_cpu", "feature_names", "cache_load_factor"):
+        assert getattr(found, name) == getattr(expected, name)
     for mode in range(3):
         assert_same_bits(*(module.split_embedding_weights_with_scale_bias(mode) for module in (found, expected)))
     specs = [("", ROWS, DIM, SparseType.INT8, EmbeddingLocation.HOST)]
@@ -115,6 +118,44 @@ def test_updates_in_place_match_fbgemms(theirs):
     modules[0].embedding_inplace_update_internal([0], [1], new[0])  # a pruned id, which FBGEMM on a CPU cannot take
     assert_same_bits(*map(contents, modules))
     assert (contents(modules[0])[0] != before[0]).any(1).nonzero().flatten().tolist() == [1, 4, 5]
+
+
+@pytest.mark.parametrize("layout", [{}, {"row_alignment": 16}, {"row_alignment": 8, "cacheline_alignment": False}])
+def test_fbgemms_state_dict_and_rows_serve_its_numbers(theirs, layout):
+    source = build(theirs, theirs, features=None, index_remapping=REMAPPING, **layout)
+    bare, whole = (build(features=None, seed=1, **layout) for _ in range(2))
+    with pytest.warns(UserWarning, match="leaves its rows out"):
+        bare.load_state_dict(source.state_dict())
+    bare.assign_embedding_weights(source.split_embedding_weights())
+    state = {**torch.nn.Sequential(source).state_dict(), "0.weights_host": source.weights_host}
+    torch.nn.Sequential(whole).load_state_dict(state)
+    batch = draw(20, [(8, DIM), *[(ROWS, DIM)] * 5], range(6), dtype=torch.int32)
+    padded = source.split_embedding_weights(False)[0][0][:1].clone()
+    for module in (source, bare, whole):
+        module.embedding_inplace_update([0], [[3]], [padded])
+        module.embedding_inplace_update_internal([0], [0], padded[0])
+        torch.testing.assert_close(module(*batch), source(*batch), rtol=1e-4, atol=1e-4)
+
+
+def test_a_state_dict_of_fbgemms_that_does_not_fit_or_lacks_its_pruning_is_refused_whole(theirs):
+    module, tables = build(kinds=KINDS[:1], features=None), {"kinds": KINDS[:1], "features": None}
+    hashed = build(theirs, theirs, **tables, index_remapping=REMAPPING[:1], use_array_for_index_remapping=False)
+    pruned = build(theirs, theirs, **tables, index_remapping=REMAPPING[:1]).state_dict()
+    before = copy.deepcopy(module.state_dict())
+    for message, state in {
+        "weights_tys": build(theirs, theirs, KINDS[1:2], None).state_dict(),
+        "hash map on a CPU": hashed.state_dict(),
+        "row_alignment=1": {**pruned, "weights_host": torch.zeros(5, dtype=torch.uint8)},
+    }.items():
+        with pytest.raises(errors.CheckpointError, match=message):
+            module.load_state_dict(state)
+    assert_same_bits(module.state_dict(), before)
+
+    slots = torch.tensor([[-1, -1], *([i, row] for i, row in enumerate(REMAPPING[0].tolist()) if row >= 0)]).int()
+    on_gpu = {"index_remapping_hash_table": slots, "index_remapping_hash_table_offsets": torch.tensor([0, len(slots)])}
+    module.load_state_dict({**hashed.state_dict(), **on_gpu, "weights_host": hashed.weights_host})
+    batch = torch.arange(8).int(), torch.arange(9).int()
+    torch.testing.assert_close(module(*batch), hashed(*batch), rtol=1e-4, atol=1e-4)
 
 
 def test_random_weights_leave_the_headers_alone():
@@ -180,7 +221,7 @@ def test_a_refused_change_leaves_every_table_as_it_was(change, message):
 @pytest.mark.parametrize(
     "options",
     [
-        {"row_alignment": 16},
+        {"row_alignment": 0},
         {"fp8_exponent_bits": 5},
         {"reverse_qparam": True},
         {"scale_bias_size_in_bytes": 8},

@@ -14,6 +14,7 @@ from .enums import (
 )
 from .inference import IntNBitTableBatchedEmbeddingBagsCodegen
 from .training import SplitTableBatchedEmbeddingBagsCodegen
+from .writeback import UserEnabledConfigDefinition
 
 __all__ = [
     "BoundsCheckMode",
@@ -27,5 +28,6 @@ __all__ = [
     "PoolingMode",
     "SparseType",
     "SplitTableBatchedEmbeddingBagsCodegen",
+    "UserEnabledConfigDefinition",
     "WeightDecayMode",
 ]

@@ -30,13 +30,16 @@ def translate(option: str, value: Any, supported: Mapping[Any, V]) -> V:
     return supported[found]
 
 
-def refuse(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
-    """Passes only arguments that are among `defaults`, which we do not implement, and are left at that value."""
+def refuse(**given: Any) -> None:
+    """Passes arguments that we do not implement only if they are None or False."""
     for name, value in given.items():
-        if name not in defaults:
-            raise ArgumentTypeError(f"There is no argument {name!r}, here or in FBGEMM 1.9.")
-        if value is not defaults[name] and (defaults[name] is None or value != defaults[name]):
-            raise ConfigError(f"{name}={value!r} is not supported. Leave it at its default, {defaults[name]!r}.")
+        if value is not None and value is not False:
+            raise ConfigError(f"{name}={value!r} is not supported. Leave it out.")
+
+
+def refuse_unknown(given: Mapping[str, Any]) -> None:
+    for name in given:
+        raise ArgumentTypeError(f"There is no argument {name!r}, here or in FBGEMM 1.9.")
 
 
 def columns(embedding_specs: Any, *fields: str) -> list[tuple[Any, ...]]:

@@ -11,10 +11,11 @@ from ...errors import CheckpointError, ConfigError
 from ...modules import EmbeddingBags, Embeddings
 from ...spec import Table
 from . import arguments
+from .attributes import Attributes
 from .enums import PoolingMode, SparseType, member
 
 
-class FlatTables(nn.Module):
+class FlatTables(Attributes, nn.Module):
     _ignored_keys: ClassVar[Sequence[str]] = ()  # that FBGEMM's state dict may have, and this one's lacks
 
     def __init__(
@@ -33,6 +34,27 @@ class FlatTables(nn.Module):
         self._output_dtype = arguments.translate("output_dtype", output_dtype, arguments.FLOATS)
         self._shapes, self._pooled = list(shapes), self.pooling_mode != PoolingMode.NONE
         self._layout: dict[str, Tensor] = {}
+
+    @property
+    def output_dtype(self) -> int:
+        """As in FBGEMM, a `SparseType`'s code."""
+        return SparseType.from_dtype(self._output_dtype).as_int()
+
+    @property
+    def dims(self) -> tuple[int, ...]:
+        return tuple(dim for _, dim in self._shapes)
+
+    @property
+    def mixed_D(self) -> bool:
+        return len(set(self.dims)) > 1
+
+    @property
+    def total_hash_size(self) -> int:
+        return sum(rows for rows, _ in self._shapes)
+
+    @property
+    def total_hash_size_bits(self) -> int:
+        return self.total_hash_size.bit_length()
 
     def split_embedding_weights(self) -> list[Tensor]:
         """A `[rows, dim]` view of each table, outside autograd."""

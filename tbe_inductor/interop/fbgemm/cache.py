@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...errors import UsageError
+from ...errors import ConfigError, UsageError
 from . import arguments
 from .enums import CacheAlgorithm, EmbeddingLocation
 
@@ -17,14 +17,6 @@ _PLACEMENTS = {
     EmbeddingLocation.MANAGED_CACHING: "cached",
 }
 _POLICIES = {CacheAlgorithm.LRU: "lru", CacheAlgorithm.LFU: "lfu"}
-_WAYS = 32  # of one of FBGEMM's sets
-_UNSUPPORTED = {
-    "cache_reserved_memory": 0.0,
-    "cache_precision": None,
-    "cache_assoc": _WAYS,
-    "record_cache_metrics": None,
-    "gather_uvm_cache_stats": False,
-}
 
 
 class Residence(NamedTuple):
@@ -34,7 +26,8 @@ class Residence(NamedTuple):
     load_factor: float
     sets: int
     enforce_hbm: bool
-    others: Mapping[str, Any]
+    unsupported: Mapping[str, Any]  # options that our cache lacks; false where they were not asked for
+    ways: int = 32  # of a set
 
     def resolve(self, locations: Sequence[Any], rows: Sequence[int]) -> tuple[list[str], dict[str, Any]]:
         """Each table's placement, and our module's options for the cache."""
@@ -42,17 +35,23 @@ class Residence(NamedTuple):
         placements = ["device"] * len(placements) if self.enforce_hbm else placements
         if "cached" not in placements:
             return placements, {"cache": 1.0, "cache_policy": "lru"}
-        arguments.refuse(self.others, _UNSUPPORTED)
+        for name, value in self.unsupported.items():
+            if value and name != "cache_assoc":  # which older pickles hold here
+                raise ConfigError(f"{name}={value!r} is not supported for a cached table. Leave it out.")
         cached = sum(count for count, placement in zip(rows, placements, strict=True) if placement == "cached")
-        fraction = min(1.0, self.sets * _WAYS / max(cached, 1)) if self.sets else self.load_factor
+        fraction = min(1.0, self.sets * self.ways / max(cached, 1)) if self.sets else self.load_factor
         return placements, {
             "cache": fraction,
             "cache_policy": arguments.translate("cache_algorithm", self.algorithm, _POLICIES),
         }
 
 
-def take_cache_options(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: options.pop(name) for name in _UNSUPPORTED if name in options}
+def counters_asked_for(record_cache_metrics: Any, gather_uvm_cache_stats: Any) -> dict[str, Any]:
+    """Our cache keeps other counters. That is better said at once than when they are first read."""
+    return {
+        "record_cache_metrics": any(record_cache_metrics or ()) and record_cache_metrics,
+        "gather_uvm_cache_stats": gather_uvm_cache_stats,
+    }
 
 
 class CacheMethods:

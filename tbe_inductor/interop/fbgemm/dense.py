@@ -25,7 +25,7 @@ class DenseTableBatchedEmbeddingBagsCodegen(FlatTables):
         output_dtype: SparseType = SparseType.FP32,
         use_mtia: bool = False,
     ) -> None:
-        arguments.refuse({"use_mtia": use_mtia}, {"use_mtia": False})
+        arguments.refuse(use_mtia=use_mtia)
         shapes = list(zip(*arguments.columns(embedding_specs, "rows", "dim"), strict=True))
         super().__init__(shapes, feature_table_map, weights_precision, pooling_mode, output_dtype)
         if not all(rows for rows, _ in shapes):
@@ -36,7 +36,7 @@ class DenseTableBatchedEmbeddingBagsCodegen(FlatTables):
         self._keys = [name for name, _ in self._lookups[0].named_parameters()]
 
         self.current_device = arguments.resolve_device(None, "cpu" if use_cpu else "cuda", "use_cpu=True")
-        offsets = starts([rows * dim for rows, dim in shapes])
+        offsets = self.weights_physical_offsets
         self.weights = nn.Parameter(empty_table((offsets[-1],), self._dtype, self.current_device).normal_())
         self._describe_layout()
         self._describe("weights_offsets", [offsets[table] for table in self.feature_table_map])
@@ -53,6 +53,10 @@ class DenseTableBatchedEmbeddingBagsCodegen(FlatTables):
         tables = dict(zip(self._keys, self._carve(self.weights), strict=True))
         batch = indices, offsets, per_sample_weights
         return torch.func.functional_call(self._lookups[0], tables, batch, options, tie_weights=False)
+
+    @property
+    def weights_physical_offsets(self) -> list[int]:
+        return starts([rows * dim for rows, dim in self._shapes])
 
     def split_embedding_weights(self) -> list[Tensor]:
         return self._carve(self.weights.detach())

@@ -1,5 +1,6 @@
 """FBGEMM's inference module, over our quantised tables. Their rows are FBGEMM's bytes, without the padding."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,8 +10,9 @@ from torch import Tensor, nn
 from ...errors import ArgumentTypeError, ConfigError, IdError, ShapeError
 from ...serving import QuantizedEmbeddingBags, QuantizedEmbeddings, QuantizedTable
 from ...spec import FORMATS, Table, TableSpec
-from . import arguments
-from .cache import CacheMethods, Residence, take_cache_options
+from . import arguments, saved
+from .attributes import Attributes
+from .cache import CacheMethods, Residence, counters_asked_for
 from .enums import BoundsCheckMode, CacheAlgorithm, EmbeddingLocation, PoolingMode, SparseType, member
 
 Rows = tuple[Tensor, Tensor | None]  # payload, and scale and bias
@@ -18,16 +20,17 @@ Rows = tuple[Tensor, Tensor | None]  # payload, and scale and bias
 _FORMATS = {SparseType(name): name for name in FORMATS}
 _OUTPUTS = {**arguments.FLOATS, SparseType.INT8: torch.uint8}
 _HEADER = 4
-_UNSUPPORTED = {"fp8_exponent_bits": 4, "fp8_exponent_bias": 7, "scale_bias_size_in_bytes": 4, "reverse_qparam": False}
-# These lay out FBGEMM's own buffers. Ours take either width of id, and every result is the same.
-_WITHOUT_EFFECT = ("cacheline_alignment", "indices_dtype", "uvm_host_mapped")
 
 
-class IntNBitTableBatchedEmbeddingBagsCodegen(CacheMethods, nn.Module):
+class IntNBitTableBatchedEmbeddingBagsCodegen(Attributes, CacheMethods, nn.Module):
     """Tables of `(name, stored rows, dim, weight type, location)`, which start as zeros.
 
-    The arguments and defaults are FBGEMM's. docs/migrating-from-fbgemm.md maps each, and lists what differs.
+    The arguments and defaults are FBGEMM's. docs/migrating-from-fbgemm.md maps each, and lists what differs. Those that
+    are never read here lay out FBGEMM's own buffers, and no result depends on them.
     """
+
+    weight_initialized = True
+    scale_bias_size_in_bytes = _HEADER
 
     def __init__(
         self,
@@ -46,18 +49,36 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(CacheMethods, nn.Module):
         cache_sets: int = 0,
         cache_reserved_memory: float = 0.0,
         enforce_hbm: bool = False,
-        *,
+        record_cache_metrics: Any = None,
+        gather_uvm_cache_stats: bool | None = False,
         row_alignment: int | None = None,
+        fp8_exponent_bits: int | None = None,
+        fp8_exponent_bias: int | None = None,
+        cache_assoc: int = 32,
+        scale_bias_size_in_bytes: int = _HEADER,
+        cacheline_alignment: bool = True,
+        uvm_host_mapped: bool = False,
+        reverse_qparam: bool = False,
         feature_names_per_table: Sequence[Sequence[str]] | None = None,
-        **options: Any,
+        indices_dtype: torch.dtype = torch.int32,
+        **unknown: Any,
     ) -> None:
         super().__init__()
-        names = arguments.columns(embedding_specs, "name", "rows", "dim", "weight type", "location")[0]
-        for name in _WITHOUT_EFFECT:
-            options.pop(name, None)
-        others = {**take_cache_options(options), "cache_reserved_memory": cache_reserved_memory}
-        residence = Residence(cache_algorithm, cache_load_factor, cache_sets, enforce_hbm, others)
-        arguments.refuse({n: v for n, v in options.items() if v is not None or n not in _UNSUPPORTED}, _UNSUPPORTED)
+        arguments.refuse_unknown(unknown)
+        names, _, _, kinds, _ = arguments.columns(embedding_specs, "name", "rows", "dim", "weight type", "location")
+        formats = {arguments.translate("weight type", kind, _FORMATS) for kind in kinds}
+        if "fp8" in formats:
+            arguments.refuse(
+                fp8_exponent_bits=None if fp8_exponent_bits == 4 else fp8_exponent_bits,
+                fp8_exponent_bias=None if fp8_exponent_bias == 7 else fp8_exponent_bias,
+            )
+        if any(name.startswith("int") for name in formats):
+            header = None if scale_bias_size_in_bytes == _HEADER else scale_bias_size_in_bytes
+            arguments.refuse(scale_bias_size_in_bytes=header, reverse_qparam=reverse_qparam)
+        if row_alignment is not None and (not isinstance(row_alignment, int) or row_alignment < 1):
+            raise ConfigError(f"row_alignment must be a positive number of bytes, or None, not {row_alignment!r}.")
+        lacking = counters_asked_for(record_cache_metrics, gather_uvm_cache_stats)
+        residence = Residence(cache_algorithm, cache_load_factor, cache_sets, enforce_hbm, lacking, cache_assoc)
         self.feature_table_map = arguments.feature_tables(feature_table_map, len(names))
         self.feature_names_per_table = feature_names_per_table
         self.pooling_mode = member("pooling_mode", PoolingMode, pooling_mode)
@@ -72,6 +93,24 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(CacheMethods, nn.Module):
             self.assign_embedding_weights(weight_lists)
         if index_remapping:
             self.set_index_remappings_array(index_remapping)
+
+    @property
+    def output_dtype(self) -> int:
+        """As in FBGEMM, a `SparseType`'s code."""
+        return SparseType.from_dtype(self._options["output_dtype"]).as_int()
+
+    @property
+    def row_alignment(self) -> int:
+        """The bytes that rows which are handed in may be padded to. They are stored without the padding."""
+        return self._row_alignment or (1 if self.use_cpu else 16)
+
+    @property
+    def feature_names(self) -> list[str]:
+        return [spec[0] for spec in self.embedding_specs]
+
+    @property
+    def cache_load_factor(self) -> float:
+        return self._residence.load_factor
 
     def forward(self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None) -> Tensor:
         return self._lookup(indices, offsets, per_sample_weights)
@@ -165,7 +204,8 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(CacheMethods, nn.Module):
             map(self._table, update_table_indices), update_row_indices, update_weights, strict=True
         ):
             if len(rows):
-                updates.append((table, _ids(table, rows, len(table.weight)), _unpadded(table, values, len(rows))))
+                stored = _ids(table, rows, len(table.weight))
+                updates.append((table, stored, _unpadded(table, values, len(rows), self._padding())))
         for table, stored, values in updates:
             table._overwrite(stored, values)
 
@@ -176,7 +216,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(CacheMethods, nn.Module):
         if len(update_table_indices) != len(update_row_indices):
             raise ShapeError("update_table_indices and update_row_indices must be equally long.")
         sizes = torch.tensor([self._table(index).spec.row_bytes for index in update_table_indices], dtype=torch.int64)
-        strides = sizes if sizes.sum() == update_weights.numel() else sizes + -sizes % 16  # as FBGEMM pads on a GPU
+        strides = sizes if sizes.sum() == update_weights.numel() else sizes + -sizes % self._padding()
         if update_weights.dtype != torch.uint8 or update_weights.shape != (strides.sum(),):
             raise ShapeError(f"update_weights must be uint8 ({sizes.sum()},), not {_describe(update_weights)}.")
         starts, numbers, updates = strides.cumsum(0) - strides, torch.tensor(update_table_indices), []
@@ -238,11 +278,6 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(CacheMethods, nn.Module):
             checked = Table(rows, dim, name=name)
             spec = TableSpec(name, checked.rows, checked.dim, pooling, None).placed(placement, **caching)
             spec = spec._replace(format=arguments.translate("weight type", kind, _FORMATS))
-            if self._row_alignment and spec.row_bytes % self._row_alignment:
-                raise ConfigError(
-                    f"row_alignment={self._row_alignment} is not supported: rows are not padded, and those of table "
-                    f"{name!r} have {spec.row_bytes} bytes. Leave it out."
-                )
             tables.append(QuantizedTable(spec, device))
         for table, source in zip(tables, old, strict=False):
             if not source.weight.is_meta:
@@ -253,6 +288,37 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(CacheMethods, nn.Module):
         features = {str(feature): names[table] for feature, table in enumerate(self.feature_table_map)}
         self._lookup, self._residence = module(tables, features=features, **self._options), residence
         self.embedding_specs, self.current_device, self._names = list(embedding_specs), device, names
+
+    def _padding(self) -> int:
+        """Rows come unpadded, or padded to this. FBGEMM's default on a GPU is taken everywhere."""
+        return self._row_alignment or 16
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        if prefix + "weights_tys" in state_dict:
+            self._load_fbgemms({key: state_dict.pop(prefix + key) for key in saved.KEYS if prefix + key in state_dict})
+            state_dict.update(self._lookup.state_dict(prefix=f"{prefix}_lookup."))  # torch goes on to ask for these
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def _load_fbgemms(self, state: dict[str, Tensor]) -> None:
+        tables, specs = self._tables(), self.embedding_specs
+        if tables[0].weight.is_meta:
+            raise saved.refusal("this module is on the meta device. Call move_to_device_with_cache first")
+        saved.check_layout(state, specs, self.feature_table_map)
+        own_ids = [table.spec.rows if table.spec.pruning else None for table in tables]
+        remappings = saved.remappings(state, specs, self.feature_table_map, own_ids)
+        rows = saved.rows(state, specs, [table.spec.row_bytes for table in tables], self._row_alignment)
+        if rows is None:
+            warnings.warn(
+                "FBGEMM's inference module leaves its rows out of its state dict, so only the pruning is loaded. "
+                "Pass its split_embedding_weights() to assign_embedding_weights, or save its weights_host, weights_dev "
+                "and weights_uvm under those keys.",
+                stacklevel=2,
+            )
+        if remappings is not None:
+            self.set_index_remappings_array(remappings)
+        if rows is not None:
+            for (view, _), stored in zip(self.split_embedding_weights(False), rows, strict=True):
+                view.copy_(stored)
 
     def _tables(self) -> list[QuantizedTable]:
         return list(self._lookup._tables().values())
@@ -284,9 +350,9 @@ def _ids(table: QuantizedTable, given: Any, limit: int) -> Tensor:
     return ids.long()
 
 
-def _unpadded(table: QuantizedTable, values: Tensor, count: int) -> Tensor:
+def _unpadded(table: QuantizedTable, values: Tensor, count: int, alignment: int) -> Tensor:
     size = table.spec.row_bytes
-    if values.dtype != torch.uint8 or values.shape not in ((count, size), (count, size + -size % 16)):
+    if values.dtype != torch.uint8 or values.shape not in ((count, size), (count, size + -size % alignment)):
         raise ShapeError(
             f"The update_weights of table {table.spec.name!r} must be uint8 {count, size}, not {_describe(values)}. "
             "No row was changed."

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ... import optim
-from ...errors import ConfigError
 from .arguments import translate
 from .enums import OptimType, WeightDecayMode
 
@@ -23,6 +22,37 @@ DEFAULTS = {
     "max_norm": 0.0,
     "stochastic_rounding": True,
 }
+
+
+class OptimizerArgs(NamedTuple):
+    """FBGEMM's record of the hyperparameters. Those after `total_hash_size` belong to rules that are not supported."""
+
+    stochastic_rounding: bool
+    gradient_clipping: bool
+    max_gradient: float
+    max_norm: float
+    eps: float
+    beta1: float
+    beta2: float
+    weight_decay: float
+    weight_decay_mode: int
+    eta: float
+    momentum: float
+    regularization_mode: int
+    total_hash_size: int
+    counter_halflife: int = -1
+    adjustment_iter: int = -1
+    adjustment_ub: float = 1.0
+    learning_rate_mode: int = -1
+    grad_sum_decay: int = -1
+    tail_id_threshold: float = 0
+    is_tail_id_thresh_ratio: int = 0
+    weight_norm_coefficient: float = 0.0
+    lower_bound: float = 0.0
+    use_rowwise_bias_correction: bool = False
+    ar_alpha: float = 0.0
+    ema_beta: float = 0.99
+    min_shrinkage: float = 0.1
 
 
 class _Kind(NamedTuple):
@@ -61,18 +91,16 @@ def recipe_for(optimizer: Any, arguments: Mapping[str, Any]) -> Recipe:
     for name in ("momentum", "eta", *_MOMENTS):
         if name in kind.terms or given[name] in (0, DEFAULTS[name]):
             continue
-        message = f"{optimizer.name} has no {name}, and FBGEMM ignores {name}={given[name]}. Leave it out."
-        if name == "momentum":  # torch's SGD has one, so its author expects an effect
-            raise ConfigError(message)
-        warnings.warn(message, stacklevel=3)
+        warnings.warn(
+            f"{optimizer.name} has no {name}, so {name}={given[name]} is ignored, as in FBGEMM.", stacklevel=3
+        )
 
     options = {name: given[name] for name in kind.terms if not name.startswith("beta")}
     if "beta1" in kind.terms:
         options["betas"] = given["beta1"], given["beta2"]
     options.update(
         lr=given["learning_rate"],
-        weight_decay=given["weight_decay"],
-        weight_decay_mode=_decay_mode(optimizer.name, kind, given),
+        **_decay(optimizer.name, kind, given),
         max_gradient=given["max_gradient"] if given["gradient_clipping"] else None,
         max_norm=given["max_norm"] or None,
         stochastic_rounding=given["stochastic_rounding"],
@@ -80,16 +108,18 @@ def recipe_for(optimizer: Any, arguments: Mapping[str, Any]) -> Recipe:
     return Recipe(kind.cls, options)
 
 
-def _decay_mode(name: str, kind: _Kind, given: Mapping[str, Any]) -> str:
-    asked = translate("weight_decay_mode", given["weight_decay_mode"], _DECAY_MODES)
-    if given["weight_decay"] and not (kind.decay or asked):
-        raise ConfigError(
-            f"FBGEMM's {name} ignores weight_decay={given['weight_decay']} under weight_decay_mode=NONE. Set it to 0 "
-            "to train as before, or choose weight_decay_mode L2 or DECOUPLE to have it applied."
+def _decay(name: str, kind: _Kind, given: Mapping[str, Any]) -> dict[str, Any]:
+    decay, asked = given["weight_decay"], translate("weight_decay_mode", given["weight_decay_mode"], _DECAY_MODES)
+    if decay and not (kind.decay or asked):
+        warnings.warn(
+            f"{name} ignores weight_decay={decay} under weight_decay_mode=NONE, as in FBGEMM. To have it applied, "
+            "choose weight_decay_mode L2 or DECOUPLE.",
+            stacklevel=4,
         )
-    if given["weight_decay"] and kind.decay and asked not in (None, kind.decay):
-        raise ConfigError(
-            f"FBGEMM's {name} applies {kind.decay} weight decay, and ignores that weight_decay_mode asks for {asked}. "
-            "Leave weight_decay_mode out."
+        decay = 0.0
+    if decay and kind.decay and asked not in (None, kind.decay):
+        warnings.warn(
+            f"{name} applies {kind.decay} weight decay, as in FBGEMM, though weight_decay_mode asks for {asked}.",
+            stacklevel=4,
         )
-    return kind.decay or asked or "l2"
+    return {"weight_decay": decay, "weight_decay_mode": kind.decay or asked or "l2"}

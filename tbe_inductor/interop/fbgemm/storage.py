@@ -1,7 +1,8 @@
 """One of our lookups and its fused optimizer, living in FBGEMM's flat buffers.
 
 The buffers are the module's state. The lookup's Parameters and the optimizer's state are views of them, made anew
-whenever the buffers are moved, replaced or copied.
+whenever the buffers are moved, replaced or copied. With no optimizer, `weights_dev` is an ordinary Parameter instead,
+and the lookup stays hollow: each call lends it views.
 """
 
 import copy
@@ -26,6 +27,18 @@ _MEMORIES = ("dev", "host", "uvm")
 _MEMORY_OF = {EmbeddingLocation.DEVICE: "dev", EmbeddingLocation.HOST: "host"}  # and "uvm" for the managed ones
 
 
+class _Split(torch.autograd.Function):
+    """`Tensor.split` into tables whose gradients are sparse."""
+
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, shapes: Sequence[tuple[int, int]]) -> tuple[Tensor, ...]:
+        return whole.detach().split([rows for rows, _ in shapes])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        return torch.cat(grads).coalesce(), None
+
+
 class FusedTables(CacheMethods, FlatTables):
     _ignored_keys = (
         "placeholder_autograd_tensor",
@@ -37,7 +50,7 @@ class FusedTables(CacheMethods, FlatTables):
 
     # The subclass sets these before it calls `_build`.
     table_names: Sequence[str] | None
-    _recipe: Recipe
+    _recipe: Recipe | None
     _placements: list[str]
     _cache_options: dict[str, Any]
     _bounds_check: str
@@ -50,6 +63,8 @@ class FusedTables(CacheMethods, FlatTables):
         self._locations = [member("location", EmbeddingLocation, location) for location in locations]
         self._assemble()
         self._allocate()
+        if self._recipe is None:
+            self.weights_dev = nn.Parameter(self.weights_dev.view(-1, self.max_D))
         self._bind()
         self.register_state_dict_post_hook(_drop_views)
         self.register_load_state_dict_post_hook(_bind_after_load)
@@ -61,6 +76,8 @@ class FusedTables(CacheMethods, FlatTables):
 
     def split_embedding_weights(self) -> list[Tensor]:
         """A `[rows, dim]` view of each table. That of a cached table is current until the next lookup."""
+        if self._recipe is None:
+            return [weight.detach() for weight in self._split("weights")]
         self._follow_buffers()
         weights = self._lookup.table_weights()
         return [weight.detach()[:rows] for weight, (rows, _) in zip(weights, self._shapes, strict=True)]
@@ -85,7 +102,7 @@ class FusedTables(CacheMethods, FlatTables):
             raise ConfigError(f"There is no state {prefix!r}. The states are {', '.join(self._pieces)}.")
         self.reset_cache_states()
         placements = torch.tensor(self._locations, dtype=torch.int32)
-        buffers = [self.get_buffer(f"{prefix}_{memory}") for memory in _MEMORIES]
+        buffers = [getattr(self, f"{prefix}_{memory}") for memory in _MEMORIES]
         return *buffers, placements, torch.tensor(self._offsets(prefix))
 
     def get_all_states(self) -> list[tuple[Tensor, ...]]:
@@ -93,19 +110,28 @@ class FusedTables(CacheMethods, FlatTables):
 
     def _assemble(self) -> None:
         names = arguments.table_names(self.table_names, len(self._shapes))
-        self._lookup = self._hollow_lookup(
-            names, self._placements, bounds_check=self._bounds_check, **self._cache_options
-        )
-        self._optimizer = self._recipe.cls(self._lookup, **self._recipe.options)
+        options = {"bounds_check": self._bounds_check, "sparse": self._recipe is None, **self._cache_options}
+        lookup = self._hollow_lookup(names, self._placements, **options)
+        if self._recipe is None:
+            vars(self)["_lookup"] = lookup  # outside the module tree, so that its Parameters are not the module's
+        else:
+            self._lookup, self._optimizer = lookup, self._recipe.cls(lookup, **self._recipe.options)
+
+    @torch.compiler.disable  # Inductor cannot join sparse tensors
+    def _look_up_unfused(self, *batch: Tensor | None, **options: Any) -> Tensor:
+        """Gives `weights_dev` a sparse gradient, with one entry for each row that was read."""
+        names, tables = dict(self._lookup.named_parameters()), _Split.apply(self.weights_dev, self._shapes)
+        weights = dict(zip(names, tables, strict=True))
+        return torch.func.functional_call(self._lookup, weights, batch, options, tie_weights=False)
 
     def _allocate(self) -> None:
         self._pieces: dict[str, Sequence[tuple[int, ...]]] = {"weights": self._shapes}
         self._state_names: dict[str, str] = {}
-        for number, (name, rowwise) in enumerate(self._optimizer._declared_state, 1):
+        for number, (name, rowwise) in enumerate(self._optimizer._declared_state if self._recipe else (), 1):
             self._state_names[f"momentum{number}"] = name
             self._pieces[f"momentum{number}"] = [shape[: 1 if rowwise else 2] for shape in self._shapes]
 
-        self._memories = [_MEMORY_OF.get(location, "uvm") for location in self._locations]
+        self._memories = [_MEMORY_OF.get(location, "uvm") if self._recipe else "dev" for location in self._locations]
         self._describe_layout()
         self._describe("rows_per_table", [self._shapes[table][0] for table in self.feature_table_map])
         for prefix, shapes in self._pieces.items():
@@ -117,7 +143,7 @@ class FusedTables(CacheMethods, FlatTables):
             self._describe(f"{prefix}_offsets", [offsets[table] for table in self.feature_table_map])
             self._describe(f"{prefix}_placements", [self._locations[t] for t in self.feature_table_map], torch.int32)
         count = torch.zeros(1, dtype=torch.int64, device=self._home(self._memories[0]))
-        self.register_buffer("iter", count, persistent=self._recipe.reads_step())
+        self.register_buffer("iter", count, persistent=self._recipe is not None and self._recipe.reads_step())
 
     def _tables_in(self, memory: str) -> list[int]:
         return [table for table, own in enumerate(self._memories) if own == memory]
@@ -136,7 +162,7 @@ class FusedTables(CacheMethods, FlatTables):
     def _split(self, prefix: str) -> list[Tensor]:
         wait_for_gpu(self.get_buffer(f"{prefix}_uvm"))
         return [
-            self.get_buffer(f"{prefix}_{memory}")[start : start + math.prod(shape)].view(shape)
+            getattr(self, f"{prefix}_{memory}").view(-1)[start : start + math.prod(shape)].view(shape)
             for memory, start, shape in zip(self._memories, self._offsets(prefix), self._pieces[prefix], strict=True)
         ]
 
@@ -158,9 +184,11 @@ class FusedTables(CacheMethods, FlatTables):
     @torch.inference_mode(False)
     def _bind(self) -> None:
         """Makes the lookup's tables and the optimizer's state views of the buffers, wherever those now are."""
+        self.current_device = self.weights_dev.device
+        if self._recipe is None:
+            return
         tables: Iterable[Any] = self._lookup.tables.values()
         weights, self._bound = self._split("weights"), self._addresses()
-        self.current_device = self.weights_dev.device
         self.iter = self.iter.to(weights[0].device)
         self._steps = [self.iter[0], *(self.iter[0].to(weight.device, copy=True) for weight in weights[1:])]
         states = self.get_optimizer_state() or [{}] * len(weights)
@@ -176,6 +204,10 @@ class FusedTables(CacheMethods, FlatTables):
         self._optimizer.state_dict()  # hands each table's state on to its new Parameter
 
     def _apply(self, fn: Any, recurse: bool = True) -> "FusedTables":
+        if self._recipe is None:
+            super()._apply(fn, recurse)
+            self._bind()
+            return self
         # Only the buffers are converted, or each table would be copied twice.
         self.reset_cache_states()
         example, was_hollow = fn(self.weights_dev.new_empty(1)), self.iter.is_meta
@@ -196,10 +228,13 @@ class FusedTables(CacheMethods, FlatTables):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         self.reset_cache_states()
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-        state_dict.update(self._lookup.named_parameters(f"{prefix}_lookup"))  # the views load themselves
+        if self._recipe is not None:
+            state_dict.update(self._lookup.named_parameters(f"{prefix}_lookup"))  # the views load themselves
 
     def __getstate__(self) -> dict[str, Any]:
         """A copied Parameter is no view, so a copy makes its own lookup and optimizer."""
+        if self._recipe is None:
+            return super().__getstate__()
         self.flush()
         state = {name: value for name, value in super().__getstate__().items() if name not in ("_optimizer", "_steps")}
         group = {name: self._optimizer.param_groups[0][name] for name in self._optimizer.defaults}
@@ -214,6 +249,9 @@ class FusedTables(CacheMethods, FlatTables):
         return duplicate
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["_recipe"] is None:
+            super().__setstate__(state)
+            return
         group, frozen = state.pop("_rebuild")
         super().__setstate__(state)
         self._assemble()
