@@ -1,5 +1,6 @@
 """The float tables of a model, and the names by which a caller refers to them."""
 
+import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -37,6 +38,7 @@ def table_name(path: str, name: str) -> str:
 
 
 def find_sources(model: nn.Module) -> list[Source]:
+    _refuse_sharded(model)
     sources = []
     for path, lookup in float_lookups(model):
         modules, specs = _compat.submodules(lookup.tables).values(), Spec.parse(lookup._spec_text).tables
@@ -55,6 +57,16 @@ def find_sources(model: nn.Module) -> list[Source]:
     if not sources:
         raise ConfigError(f"This {type(model).__name__} holds no float table. Give the model that was trained.")
     return sources
+
+
+def _refuse_sharded(model: nn.Module) -> None:
+    sharded = getattr(sys.modules.get("torchrec.distributed.types"), "ShardedModule", ())
+    for path, module in model.named_modules() if isinstance(model, nn.Module) else ():
+        if isinstance(module, sharded):
+            raise ConfigError(
+                f"TorchRec has sharded {path or type(module).__name__!r}, so no rank has its whole tables. Save the "
+                "model with torch.distributed.checkpoint, load that into the unsharded model, and quantise that one."
+            )
 
 
 def by_weight(option: str, values: Mapping[str, Any], sources: list[Source]) -> dict[int, Any]:

@@ -1,5 +1,6 @@
 """Our kernel under TorchRec on two processes, beside TorchRec's unsharded modules and its FBGEMM kernel."""
 
+import copy
 import functools
 import warnings
 from unittest import mock
@@ -14,11 +15,14 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.optim import _apply_optimizer_in_backward as apply_in_backward
 from torch.testing import assert_close
+from torchrec.datasets.utils import Batch
 from torchrec.distributed import sharding_plan
 from torchrec.distributed.mc_embeddingbag import ManagedCollisionEmbeddingBagCollectionSharder
 from torchrec.distributed.model_parallel import DistributedModelParallel
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
+from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
 from torchrec.distributed.types import ShardingEnv, ShardingEnv2D, ShardingPlan
+from torchrec.inference.modules import quantize_inference_model
 from torchrec.modules import mc_modules
 from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
 
@@ -261,6 +265,82 @@ def test_the_planner_takes_our_sharder_and_the_rate_can_change(pair):
     pair.run(follows_planner_and_scheduler)
 
 
+class Trained(sharding.Model):
+    def forward(self, batch):
+        output = super().forward(batch.sparse_features)
+        return output.sin().sum(), output.detach()
+
+
+def pipelines(case):
+    results = []
+    for kernel in ("tbe", "fbgemm"):
+        with mock.patch.object(sharding, "Model", Trained):
+            model = sharded(case, ADAGRAD, kernel)
+        pipeline = TrainPipelineSparseDist(model, torch.optim.SGD(model.parameters(), lr=LR), sharding.CPU)
+        batches = (Batch(torch.zeros(1), sharding.draw(case, i, dist.get_rank()), torch.zeros(1)) for i in range(4))
+        results.append(([pipeline.progress(batches) for _ in range(4)], gathered(model.state_dict())))
+        assert pipeline._pipelined_modules == [model.module.sparse]
+    close(*results)
+
+
+@pytest.mark.parametrize("case", [Case("column row replicated"), Case("table1 row table0", pooled=False)], ids=str)
+def test_the_sparse_dist_pipeline_trains_as_with_fbgemm(pair, case):
+    pair.run(pipelines, case)
+
+
+def compiles(case):
+    """TorchRec's own code breaks the graph, so the lookups are compiled, each of which is ours from there down."""
+    model, eager = (sharded(case, {"optimizer": tbe.optim.Adam, "lr": LR}) for _ in range(2))
+    for lookup in model.module.sparse._lookups:
+        for kernel in getattr(lookup, "module", lookup)._emb_modules:
+            kernel.forward = torch.compile(kernel.forward, fullgraph=True, dynamic=True, backend="aot_eager")
+    for each in (model, eager):
+        each.module.sparse.embedding_bags["b"].requires_grad_(False)
+    close(train(model, case), train(eager, case))
+    close(gathered(model.state_dict()), gathered(eager.state_dict()))
+
+
+def test_a_kernel_compiles_with_no_graph_break(pair):
+    pair.run(compiles, Case("column00 table1 replicated"))
+
+
+def freezes(case, frozen, early):
+    def freeze(module, flag=False):
+        for name, weight in module.named_parameters():
+            if name.split(".")[-2] in frozen:
+                weight.requires_grad = flag
+
+    model, reference = sharded(case, ADAGRAD, prepare=freeze if early else None), whole(case)
+    if not early:
+        model.requires_grad_(False).requires_grad_(True)
+        freeze(model.module.sparse)
+    freeze(reference.sparse)
+
+    def optimizer(weights):
+        return adagrad([{"params": [weight for weight in weights if weight.requires_grad]}])
+
+    close(train(model, case), train_whole(reference, case, optimizer, THREE_STEPS))
+    state = gathered(model.state_dict())
+    close(state, gathered(reference.state_dict()))
+    freeze(model.module.sparse, True)
+    assert not any(w.grad.any() for name, w in model.named_parameters() if w.grad is not None and ".c." in name)
+    train(model, case, range(1))
+    assert not any(weight.equal(state[key]) for key, weight in gathered(model.state_dict()).items())
+
+
+@pytest.mark.parametrize(
+    ("case", "frozen", "early"),
+    [
+        (Case("column00 table1 replicated"), "ac", False),  # all that rank 0 holds
+        (Case("row replicated replicated"), "c", True),
+        (Case("row row table0", pooled=False), "ac", True),
+    ],
+    ids=str,
+)
+def test_a_table_can_be_frozen_before_or_after_sharding(pair, case, frozen, early):
+    pair.run(freezes, case, frozen, early)
+
+
 def warns(styles, tables, dense):
     def prepare(module):
         fused = [bag.weight for name, bag in module.embedding_bags.items() if name not in dense]
@@ -283,7 +363,8 @@ def refuses():
         "2D parallelism": lambda: sharding.sharder(case).shard(sharding.Model(case, "meta").sparse, {}, two_d),
         "data_type": lambda: sharded(Case(case.styles, config={"data_type": torchrec.DataType.INT8})),
         "stash_weights": lambda: sharded(Case(case.styles, config={"stash_weights": True})),
-        "is_qr_tbe": lambda: sharded(case, {"is_qr_tbe": True}),
+        "raw_embedding_streaming": lambda: sharded(case, {"enable_raw_embedding_streaming": True}),
+        "optimizer=NONE": lambda: sharded(case, {"optimizer": sharding.EmbOptimType.NONE}),
         "'betas'": lambda: sharded(case, {"optimizer": tbe.optim.SGD, "betas": (0.1, 0.2)}),
         "in_backward": lambda: sharded(case, {"optimizer": tbe.optim.SGD, "in_backward": False}),
         "pooling_mode": lambda: sharded(case, {"pooling_mode": 1}),
@@ -342,6 +423,38 @@ def test_a_checkpoint_of_two_ranks_resumes_on_one(pair, tmp_path, fused_params, 
         expected = train_whole(reference, case, optimizer, {0: 2, 1: 2, 2: 1, 3: 1})
         close(train_on_our_kernel(model, case, range(2, 4)), expected[2:])
         close(gathered(model.state_dict()), gathered(reference.state_dict()))
+
+
+def resumes_with_own_steps(directory):
+    case, adam = Case("table0 column00 table1"), {"optimizer": tbe.optim.Adam, "lr": LR}
+    model = sharded(case, adam)
+    model.module.sparse.embedding_bags["a"].requires_grad_(False)
+    train(model, case, range(2))
+    dcp.save(checkpoint_of(model), checkpoint_id=directory)
+    resumed = loaded(directory, case, adam)
+    close(train(resumed, case, range(2, 4)), train(model.requires_grad_(True), case, range(2, 4)))
+
+
+def test_a_table_that_was_frozen_resumes_with_its_own_step(pair, tmp_path):
+    pair.run(resumes_with_own_steps, tmp_path)
+
+
+def serves(directory):
+    case = Case("column row replicated")
+    model, plain, batch = sharded(case, ADAGRAD), whole(case), sharding.draw(case, 9, dist.get_rank())
+    train(model, case)
+    with pytest.raises(errors.ConfigError, match="load that into the unsharded model"):
+        tbe.quantize(model, "int8")
+    dcp.save(model.state_dict(), checkpoint_id=directory)
+    dcp.load(plain.state_dict(), checkpoint_id=directory)
+    with torch.no_grad():
+        for served in (tbe.quantize(plain, "int8"), quantize_inference_model(copy.deepcopy(plain))):
+            assert_close(served(batch), model(batch), rtol=0, atol=0.1)
+            assert not any(weight.dim() == 2 for weight in served.parameters())
+
+
+def test_a_trained_model_is_quantised_and_served_by_either_library(pair, tmp_path):
+    pair.run(serves, tmp_path)
 
 
 def crosses(directory, writer, reader):

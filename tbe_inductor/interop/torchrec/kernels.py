@@ -1,5 +1,6 @@
 """What TorchRec calls an embedding kernel: the shards that one rank holds of a group of tables."""
 
+import functools
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -11,18 +12,18 @@ from torchrec.distributed.batched_embedding_kernel import (
     BaseBatchedEmbeddingBag,
     EmbeddingFusedOptimizer,
 )
-from torchrec.distributed.composable.table_batched_embedding_slice import TableBatchedEmbeddingSlice
 from torchrec.modules.embedding_configs import data_type_to_sparse_type
 from torchrec.optim.fused import FusedOptimizerModule
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
-from ... import _compat
 from ..._compat import distributed
 from ...optim import RowwiseAdagrad
 from ...runtime import backward_queue
 from .. import fbgemm
 from ..fbgemm.base import starts
+from ..fbgemm.optimizers import Recipe
 from .options import module_arguments
+from .parameters import TableParameter
 
 
 class _Optimizer(EmbeddingFusedOptimizer):
@@ -31,12 +32,23 @@ class _Optimizer(EmbeddingFusedOptimizer):
     def __init__(self, config: Any, module: Any, pg: Any, **one_table: Any) -> None:
         super().__init__(config, module, pg, **one_table)
         if module._recipe.reads_step():
+            steps = _steps_by_table(config, module)
             for key, weight in self.params.items():
                 table = one_table.get("create_for_table") or key.removesuffix(".weight")
-                self.state[weight][f"{table}.step"] = module.iter  # not sharded, so it loads into any plan
+                self.state[weight][f"{table}.step"] = steps[table][0].view(1)  # not sharded, so it loads into any plan
+
+
+def _steps_by_table(config: Any, module: Any) -> dict[str, list[Tensor]]:
+    """The count of updates of each of a table's column shards. A table that was frozen has had fewer than others."""
+    steps: dict[str, list[Tensor]] = {}
+    for table, step in zip(config.embedding_tables, module._steps, strict=True):
+        steps.setdefault(table.name, []).append(step)
+    return steps
 
 
 class _Tables(fbgemm.SplitTableBatchedEmbeddingBagsCodegen):
+    _recipe: Recipe
+
     def reset_embedding_weight_momentum(
         self, pruned_indices: Tensor, pruned_indices_offsets: Tensor, logical_table_ids: Tensor, buffer_ids: Tensor
     ) -> None:
@@ -90,7 +102,7 @@ class _Kernel:
         offsets = starts([table.local_rows * table.local_cols for table in tables])
         for table, start, end in zip(tables, offsets, offsets[1:], strict=False):
             spans[table.name] = spans.get(table.name, (start,))[0], end, -1, table.local_cols
-        self._param_per_table = {name: TableBatchedEmbeddingSlice(flat, *span) for name, span in spans.items()}
+        self._param_per_table = {name: TableParameter(flat, *span) for name, span in spans.items()}
 
 
 _overlapped: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -105,8 +117,6 @@ def _overlap_all_reduce(ddp: Any) -> None:
 
 
 class _Fused(_Kernel, FusedOptimizerModule):
-    _step_version = 0
-
     def _build(self, device: torch.device, shapes: list[tuple[int, int]], **layout: Any) -> None:
         config, on_gpu = self._config, device.type == "cuda"
         location = fbgemm.EmbeddingLocation.DEVICE if on_gpu else fbgemm.EmbeddingLocation.HOST
@@ -119,6 +129,11 @@ class _Fused(_Kernel, FusedOptimizerModule):
             **module_arguments(config.fused_params),
         )
         self._slice_tables(module.get_buffer("weights_dev" if on_gpu else "weights_host"))
+        for table, shard in zip(config.embedding_tables, module._lookup.tables.values(), strict=True):
+            self._param_per_table[table.name].shards += (shard,)
+        self._anchor = torch.zeros((), device=device, requires_grad=True)
+        steps = _steps_by_table(config, module).values() if module._recipe.reads_step() else ()
+        self._unsaved_steps = [(step, saved) for saved, *others in steps for step in others]
         views = {
             "embedding_weights_by_table": module.split_embedding_weights(),
             "all_optimizer_states": module.get_optimizer_state(),
@@ -133,13 +148,15 @@ class _Fused(_Kernel, FusedOptimizerModule):
         return self._optim
 
     def forward(self, features: KeyedJaggedTensor) -> Tensor:
-        module = self._emb_module
-        if self._step_version != _compat.version(module.iter):  # a checkpoint has been loaded into it, in place
-            module._share_step()
-            self._step_version = _compat.version(module.iter)
+        for step, saved in self._unsaved_steps:  # a checkpoint may have been loaded, in place
+            step.copy_(saved)
         if not torch.compiler.is_compiling() and (ddp := distributed.active_ddp()) is not None:
             _overlap_all_reduce(ddp)
-        return super().forward(features)
+        output = super().forward(features)
+        if torch.is_grad_enabled() and not output.requires_grad:
+            # These tables are frozen, but the other ranks wait for this one in the collectives of their backward.
+            return output + self._anchor
+        return output
 
     def named_parameters(self, prefix: str = "", *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
         return ((_key(prefix, table), weight) for table, weight in self._param_per_table.items())
@@ -157,9 +174,19 @@ class _Dense(_Kernel):
             shapes, use_cpu=device.type != "cuda", output_dtype=output_dtype, **layout
         )
         self._slice_tables(self._emb_module.weights)
+        self._emb_module.weights.register_hook(functools.partial(_without_frozen, weakref.ref(self)))
 
     def named_parameters(self, prefix: str = "", *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
         yield _key(prefix, "/".join(self._param_per_table)), self._emb_module.weights
+
+
+def _without_frozen(kernel: weakref.ref[_Dense], grad: Tensor) -> Tensor:
+    """Nobody clears a frozen table's part of the flat gradient, so it would pile up until the table is trained."""
+    tables = list(getattr(kernel(), "_param_per_table", {}).values())
+    if all(table.requires_grad for table in tables):
+        return grad
+    parts = zip(tables, grad.split([table.numel() for table in tables]), strict=True)
+    return torch.cat([part if table.requires_grad else torch.zeros_like(part) for table, part in parts])
 
 
 class PooledKernel(_Fused, BaseBatchedEmbeddingBag):

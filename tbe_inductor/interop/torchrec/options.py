@@ -9,6 +9,7 @@ from torch import nn
 from ..._compat import distributed
 from ...errors import ConfigError
 from ...optim import FusedOptimizer
+from ..fbgemm import OptimType
 from ..fbgemm.optimizers import Recipe
 
 # What TorchRec adds for its own use.
@@ -30,6 +31,8 @@ def module_arguments(fused_params: Mapping[str, Any] | None) -> dict[str, Any]:
     given = {name: value for name, value in (fused_params or {}).items() if name not in _TORCHREC}
     if taken := [name for name in _TAKEN if name in given]:
         raise ConfigError(f"fused_params cannot hold {taken}: the table's config and the plan decide them.")
+    if given.get("optimizer") == OptimType.NONE:
+        raise ConfigError("optimizer=NONE would leave the tables untrained. To freeze them, use requires_grad_(False).")
     if not is_ours(given.get("optimizer")):
         return given
     options = {name: given.pop(name) for name in list(given) if name not in _MODULE}

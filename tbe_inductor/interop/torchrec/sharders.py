@@ -42,6 +42,13 @@ class SequenceLookup(GroupedEmbeddingsLookup):
 
 
 class _Checked:
+    def __init__(self, module: nn.Module, *args: Any) -> None:
+        super().__init__(module, *args)  # type: ignore[call-arg]
+        frozen = {name for name, weight in module.named_parameters() if not weight.requires_grad}
+        for name, weight in self.named_parameters():  # type: ignore[attr-defined]
+            if name in frozen:
+                weight.requires_grad_(False)
+
     @classmethod
     def create_grouped_sharding_infos(cls, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         with classes_as_fused_params(module):
