@@ -1,6 +1,6 @@
 """The rows of int64 that host and kernels exchange. Both back ends generate their declarations from these.
 
-Sizes and addresses travel here and not in the text, so a kernel depends on the row_types of table, not on their number.
+Sizes and addresses travel here and not in the text, so a kernel depends on the types of row, not on their number.
 """
 
 from typing import NamedTuple

@@ -1,8 +1,10 @@
 """Renders a kernel's text from the Jinja files in `cpp/` and `triton/`."""
 
 import ast
+import collections
 import functools
 import hashlib
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,6 +28,9 @@ CPP_TYPES = {
     torch.float64: "double",
 }
 _CPP_FORMATS = {"fp8": "Float8", "int8": "Codes<8>", "int4": "Codes<4>", "int2": "Codes<2>"}
+_DEFINITION = re.compile(
+    r"^(\w+) = tl\.constexpr.*\n|^@triton\.jit\ndef (?!\w+_kernel\()(\w+).*\n(?:[ )].*\n|\n(?= ))*", re.MULTILINE
+)
 
 _environment = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent),
@@ -74,7 +79,19 @@ def render_with(source: Source, entry: Entry | None) -> str:
     signature = [f"{ctype} {name}" for ctype, name in zip(cpp_types(source), source.parameters, strict=True)]
     op = "base" if op == "prefetch" and not cpp else op  # Triton admits rows by kernels that the lookup has too
     template = _environment.get_template(f"cpp/{op}.cpp.jinja" if cpp else f"triton/{op}.py.jinja")
-    return "\n" + template.render(context, signature=signature, parameters=source.parameters, entry=entry)
+    text = "\n" + template.render(context, signature=signature, parameters=source.parameters, entry=entry)
+    return text if cpp else _without_unused(text)
+
+
+def _without_unused(text: str) -> str:
+    """Drops the constants and helpers that no kernel of a Triton text names. That saves a condition around each."""
+    while True:
+        uses = collections.Counter(re.findall(r"\w+", re.sub("#.*", "", text)))
+        unused = [found for found in _DEFINITION.finditer(text) if uses[found[1] or found[2]] == 1]
+        if not unused:
+            return re.sub(r"\n{4,}", "\n\n\n", text)
+        for found in reversed(unused):
+            text = text[: found.start()] + text[found.end() :]
 
 
 @functools.cache

@@ -25,6 +25,7 @@ def run(rig, after, *more):
     assert (output.dtype, output.shape) == (expected.dtype, expected.shape)
     assert_close(output, expected.double().cpu().numpy())
     body = re.search(r"def call\(.*?return \(", code, re.DOTALL)[0]
+    body = re.sub(r"empty_strided\w*\(\(1, ", "", body)  # Triton's spare row for the sums of long bags
     return re.findall(r"empty_strided(?=.*float)|(?:cpp|triton_(?:poi|per|red))_fused(?=\w*(?:\.run)?\()", body)
 
 

@@ -1,4 +1,4 @@
-"""Whole kernels, for each template and major variant. Accept changes with EXPECTTEST_ACCEPT=1."""
+"""The plain kernels whole, and the lines that each major variant adds. Accept changes with EXPECTTEST_ACCEPT=1."""
 
 import re
 from pathlib import Path
@@ -8,6 +8,9 @@ import torch
 
 import tbe_inductor as tbe
 from tbe_inductor import templates
+from tbe_inductor.launch import reading_variant
+from tbe_inductor.review.capture import listing
+from tbe_inductor.spec import Spec
 
 from ..rig import Rig
 
@@ -47,29 +50,50 @@ def cached():
     return rig.module.requires_grad_(False), rig.draw()
 
 
+def text_of(case, target):
+    module, call = case()
+    options = {"batch_sizes": call.batch_sizes} if call.batch_sizes else {}
+    return listing(tbe.kernels(module, call.indices, call.offsets, call.weights, target=target, **options), target)
+
+
+def helpers(target):
+    backend, own = ("cpp", "describe") if target == "cpu" else ("triton", "log_errors")
+    texts = [templates.render(templates.Helper(op, backend)) for op in ("pack", "locate_bags", own)]
+    if target == "cpu":
+        inputs = templates.Inputs(backend, torch.int64, torch.int64, torch.float32, False, False, in_pieces=True)
+        spec = Spec.parse(tbe.EmbeddingBags([tbe.Table(9, 16)])._spec_text)
+        texts += [templates.render(reading_variant("lookup", spec, [torch.float32], inputs))]
+    return "\n".join(texts)
+
+
 @pytest.mark.parametrize(("target", "suffix"), [("cpu", "cpp"), ("cuda", "py")])
-@pytest.mark.parametrize("case", [plain, full, optimized, unpooled, quantised, cached])
-def test_generated_source(case, target, suffix):
-    (module, call), path = case(), SNAPSHOTS / f"{case.__name__}.{suffix}.expect"
-    batch, keywords = (
-        (call.indices, call.offsets, call.weights),
-        {"batch_sizes": call.batch_sizes} if call.batch_sizes else {},
-    )
-    tbe.testing.assert_expected_kernels(module, *batch, path=path, target=target, **keywords)
+def test_generated_source(target, suffix):
+    module, call = plain()
+    path = SNAPSHOTS / f"plain.{suffix}.expect"
+    tbe.testing.assert_expected_kernels(module, call.indices, call.offsets, path=path, target=target)
+
+    texts = {case.__name__: text_of(case, target) for case in (full, optimized, unpooled, quantised, cached)}
+    seen, added = set(map(str.strip, path.read_text().splitlines())), []
+    for name, text in {**texts, "helpers": helpers(target)}.items():
+        added += ["", f"======== {name} ========"]
+        for line in text.splitlines():
+            added += [line] * (line.strip() not in seen)
+            seen.add(line.strip())
+        for constant in re.findall(r"^(\w+) = tl.constexpr", text, re.MULTILINE):
+            assert len(re.findall(rf"\b{constant}\b", text)) > 1
+    tbe.testing._assert_expected("\n".join([*added[1:], ""]), SNAPSHOTS / f"variants.{suffix}.expect")
 
 
-def test_the_helpers():
-    helpers = [(op, backend) for op in ("pack", "locate_bags") for backend in ("cpp", "triton")]
-    helpers += [("describe", "cpp"), ("log_errors", "triton")]
-    texts = [*(templates.render(templates.Helper(*helper)) for helper in helpers), templates.render_host(True)]
-    tbe.testing._assert_expected("\n".join(texts), SNAPSHOTS / "helpers.expect")
+def test_no_template_has_a_line_over_120_columns():
+    for path in Path(templates.__file__).parent.rglob("*.jinja"):
+        assert max(map(len, path.read_text(encoding="utf-8").splitlines())) <= 120, path
 
 
 def test_every_template_has_text_of_its_own_in_some_snapshot():
     pinned = "".join(path.read_text(encoding="utf-8") for path in SNAPSHOTS.iterdir())
     sources = {path.name: path.read_text(encoding="utf-8") for path in Path(templates.__file__).parent.rglob("*.jinja")}
     everything = "".join(sources.values())
-    del sources["records.py.jinja"]  # a macro, with no text
+    del sources["records.py.jinja"], sources["host.h.jinja"]  # a macro; and checks, which tests/aot runs
     for name, source in sources.items():
         pieces = re.split(r"\{[{%#].*?[}%#]\}", source) + source.splitlines()
         assert any(len(piece) > 20 and piece in pinned and everything.count(piece) == 1 for piece in pieces), name
@@ -77,11 +101,12 @@ def test_every_template_has_text_of_its_own_in_some_snapshot():
 
 @pytest.mark.parametrize("target", ["cpu", "cuda"])
 def test_a_kernel_grows_with_the_kinds_of_table_and_not_their_number(target):
-    lengths = []
-    for count in (2, 200):
-        rig = Rig(tables=[tbe.Table(3 + t, (4, 8)[t % 2]) for t in range(count)]).attach()
+    def texts(count, dims):
+        rig = Rig(tables=[tbe.Table(3 + t, dims[t % len(dims)]) for t in range(count)]).attach()
         call = rig.draw()
-        lengths.append(
-            {op: len(text) for op, text in tbe.kernels(rig.module, call.indices, call.offsets, target=target).items()}
-        )
-    assert lengths[0] == lengths[1]
+        found = tbe.kernels(rig.module, call.indices, call.offsets, target=target)
+        return {op: re.sub(r"INFO_B_NUM_BITS = \d+", "", found[op]) for op in ("lookup", "update")}
+
+    few = texts(2, (4, 8))
+    assert texts(200, (4, 8)) == few
+    assert all(len(text) > len(few[op]) for op, text in texts(3, (4, 8, 12)).items())
