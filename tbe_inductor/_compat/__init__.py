@@ -4,7 +4,7 @@ import functools
 import operator
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -56,6 +56,10 @@ _hooks = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 _SKIPS_PARAMETER_GUARDS = torch.__version__ < "2.14"
 
 no_torch_function: Any = torch._C._disabled_torch_function_impl
+# C functions, whose public wrappers are Python.
+increment_versions: Any = torch._C._increment_version
+set_grad_mode = torch._C._set_grad_enabled
+add_to_each = torch._foreach_add_
 below_autograd = torch._C._AutoDispatchBelowAutograd
 # As Inductor allocates, without the dispatcher.
 empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
@@ -115,6 +119,11 @@ def copy_forward_hooks(source: torch.nn.Module, target: torch.nn.Module) -> None
     vars(target).update({k: v.copy() for k, v in vars(source).items() if k.startswith("_forward_") and "hooks" in k})
 
 
+def run_forward_pre_hooks(module: torch.nn.Module) -> None:
+    for key, hook in module._forward_pre_hooks.items():
+        hook(module, (), {}) if key in module._forward_pre_hooks_with_kwargs else hook(module, ())
+
+
 def tensor_guard(tensors: Sequence[torch.Tensor], any_size: bool = False) -> Callable[..., bool]:
     """A check, in C++, that its arguments have the types, devices, sizes and strides that `tensors` have now."""
     if len(set(map(id, tensors))) < len(tensors):  # one guard refuses a tensor that it meets twice, as a tied table is
@@ -160,6 +169,10 @@ def is_step_observed(optimizer: torch.optim.Optimizer) -> bool:
     return bool(hooks) or (not torch.compiler.is_dynamo_compiling() and torch.autograd._profiler_enabled())
 
 
+def has_step_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or _global_optimizer_pre_hooks)
+
+
 def note_step(optimizer: torch.optim.Optimizer) -> None:
     """Tells a scheduler that the optimizer has stepped."""
     vars(optimizer)["_opt_called"] = True
@@ -175,11 +188,6 @@ def has_schedulers_step(optimizer: torch.optim.Optimizer) -> bool:
 def has_aliases(tensor: torch.Tensor) -> bool:
     """Whether another tensor has its memory. Its own use and the storage object's are two."""
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
-
-
-def add_one(tensors: list[torch.Tensor]) -> None:
-    if tensors:
-        torch._foreach_add_(tensors, 1)
 
 
 def wrapper_tensor(cls: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
@@ -199,8 +207,8 @@ def joined_entries(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     return torch.sparse_coo_tensor(indices, values, tensors[0].shape, check_invariants=False)
 
 
-def with_gradient_hooks(weights: Sequence[torch.Tensor]) -> list[bool]:
-    return list(map(any, map(_hooks, weights)))
+def has_gradient_hooks(weights: Iterable[torch.Tensor]) -> bool:
+    return any(map(any, map(_hooks, weights)))
 
 
 def is_lazy(tensor: torch.Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""The private torch APIs behind AOT packages."""
+"""The private torch APIs behind AOT packages, and behind the entry point of any compiled graph."""
 
 import operator
 from typing import Any
@@ -11,6 +11,23 @@ from torch.utils._sympy.functions import FloorDiv
 
 _CATCH = "} catch (const std::exception& e) {"
 _RETHROW = "} catch (const std::invalid_argument& e) { throw std::runtime_error(e.what()); \\"
+_RETHROW_REFUSAL = _RETHROW.replace("std::invalid_argument", "TbeRefusal")  # 2.14 too drops this call's message
+_LOAD = "container->update_constant_buffer("
+_CHECKED_LOAD = """#define TBE_CHECKS_COPIES
+using TbeContainer = torch::aot_inductor::AOTInductorModelContainer;
+using TbeConstants = std::unordered_map<std::string, AtenTensorHandle>;
+struct TbeRefusal : std::runtime_error { using runtime_error::runtime_error; };
+static void tbe_check_copies(const TbeContainer&, const TbeConstants&);
+template <typename... Rest>
+static void tbe_load(TbeContainer* container, const TbeConstants& given, bool inactive, bool full,
+                     bool user_managed = false, Rest... rest) {
+  try {
+    if (!user_managed) tbe_check_copies(*container, given);
+  } catch (const std::invalid_argument& e) {
+    throw TbeRefusal(e.what());
+  }
+  container->update_constant_buffer(given, inactive, full, user_managed, rest...);
+}"""
 
 
 def size_divisors() -> set[Any]:
@@ -49,6 +66,28 @@ def write_first(wrapper: Any, line: str) -> None:
     """Puts `line` before all that the package does with its inputs."""
     if line not in wrapper.lines:
         wrapper.lines.insert(0, line)
+
+
+def decorate_call(wrapper: Any, decorator: Any) -> None:
+    """Has the output code pass its entry point through a function that it can import."""
+    generate_end, name = wrapper.generate_end, decorator.__name__
+
+    def end(result: Any) -> None:
+        generate_end(result)
+        result.splice(f"from {decorator.__module__} import {name}\ncall = {name}(call)")
+
+    wrapper.generate_end = end
+
+
+def check_copied_constants(wrapper: Any) -> None:
+    """Has `load_constants` call `tbe_check_copies` first, unless it is `user_managed`. Torch copies bytes unseen."""
+    lines = wrapper.header._lines
+    texts = [line if isinstance(line, str) else "" for line in lines]
+    if _CHECKED_LOAD in texts or not any(_LOAD in text for text in texts):
+        return
+    lines[:] = [text.replace(_LOAD, "tbe_load(container, ") or line for text, line in zip(texts, lines, strict=True)]
+    lines.insert(next(i for i, text in enumerate(texts) if _CATCH in text), _RETHROW_REFUSAL)
+    lines.insert(next(i for i, text in enumerate(texts) if "#define CONVERT_EXCEPTION_TO" in text), _CHECKED_LOAD)
 
 
 def let_messages_out(wrapper: Any) -> None:

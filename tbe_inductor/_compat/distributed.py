@@ -11,7 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-ddp_modules: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+_ddp_modules: weakref.WeakValueDictionary[int, DistributedDataParallel] = weakref.WeakValueDictionary()
+
+
+def ddp_modules() -> list[DistributedDataParallel]:
+    """Unlike a loop over a weak container, this lets another thread add to it."""
+    return [ddp for reference in _ddp_modules.valuerefs() if (ddp := reference()) is not None]
 
 
 def is_running() -> bool:
@@ -30,7 +35,8 @@ def note_active_ddp() -> None:
 
 @torch.compiler.assume_constant_result
 def _note_ddp(_: int) -> None:
-    ddp_modules.add(active_ddp())
+    if (ddp := active_ddp()) is not None:
+        _ddp_modules[id(ddp)] = ddp
 
 
 class Construction(NamedTuple):

@@ -59,11 +59,22 @@ def is_nested() -> bool:
 def in_outer_pass(callback: Callable[[], None]) -> None:
     """Runs `callback` when that backward has returned."""
 
-    def once(*_: object) -> None:
-        hook.remove()
-        callback()
+    def forget(*_: object) -> None:
+        for hook in hooks:
+            hook.remove()
 
-    hook = torch._C._current_autograd_node().register_hook(once)
+    def once(*_: object) -> None:
+        if threading.get_ident() == thread:
+            forget()
+            callback()
+
+    def restart(*_: object) -> None:
+        """The backward has raised instead, and its graph, which was retained, is being run again."""
+        if threading.get_ident() == thread:
+            forget()
+
+    node, thread, hooks = torch._C._current_autograd_node(), threading.get_ident(), list[Any]()
+    hooks.extend((node.register_prehook(restart), node.register_hook(once)))
 
 
 def has_inputs() -> bool:

@@ -85,6 +85,8 @@ class _Reading:
         launcher.aligned.update(self.weights[i].get_name() for i in spec.hosted if is_aligned)
         records = launcher.call(library.open_caches, spec.text, self.weights, launcher.device, is_aligned)
         launcher.after += records
+        if cached:
+            package.take_turns(launcher)
         V.graph.never_reuse_buffers.update(record.get_name() for record in records)
         by_table = {self.weights[i].get_name(): record for i, record in zip(cached, records, strict=False)}
         return {i: by_table[self.weights[i].get_name()] for i in cached}

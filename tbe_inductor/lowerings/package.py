@@ -10,6 +10,7 @@ from .._compat import V, aot, codegen, ir, pytree
 from ..errors import SetupError
 from ..meta import Batch, info_B_num_bits, output_shape
 from ..ops import library
+from ..runtime import cache
 from ..spec import Spec, dtype_name
 from ..templates import render_host
 from .launcher import GraphLauncher
@@ -33,6 +34,16 @@ def admit(launcher: GraphLauncher, spec: Spec, sources: Sequence[Any], row_maps:
                 'them. Load their state dict into tables with placement="device", and export those.'
             )
     return list(map(aot.replaceable, sources, row_maps))
+
+
+def take_turns(launcher: GraphLauncher) -> None:
+    """Under either wrapper, has the graph wait for other threads that use a cache."""
+
+    def write(wrapper: Any, _: object) -> None:
+        root = codegen.root_of(wrapper)
+        codegen.define_once(root, "tbe_turns", "", lambda _: aot.decorate_call(root, cache.taking_turns))
+
+    codegen.Statement(launcher.device, write).is_kept = True
 
 
 def write_checks(
@@ -109,6 +120,7 @@ def _tensor(name: str, buffer: Any) -> str:
 def _check_package(wrapper: Any, spec: Spec, vectors: Sequence[Any], stored: Sequence[Any]) -> None:
     """Nothing guards a package's inputs and constants, as Dynamo does a graph's."""
     aot.let_messages_out(wrapper)
+    aot.check_copied_constants(codegen.root_of(wrapper))
     on_cpu, tables = vectors[0].get_device().type == "cpu", [f"Table {table.name!r}" for table in spec.tables]
     # On a CPU, a pruned table and its hash map take any length, so that one with other rows kept can be swapped in.
     free = [bool(table.pruning) for table in spec.tables] + [t.pruning == "hash" for t in spec.tables if t.pruning]
@@ -119,13 +131,19 @@ def _check_package(wrapper: Any, spec: Spec, vectors: Sequence[Any], stored: Seq
         alignment = 16 if is_aligned else 4 if buffer.get_dtype() == torch.uint8 else buffer.get_dtype().itemsize
         shape = f"{0 if is_free and on_cpu else length}, {width}, {alignment}"
         wrapper.writeline(f"tbe::check_stored({_tensor(name, buffer)}, {shape});")
+        if isinstance(buffer, ir.ConstantBuffer):
+            entry = f"tbe::stored_shapes[{literal(buffer.get_name())}] = {_sizes(buffer.get_size())}"
+            noted = codegen.name_for("tbe_shape", buffer.get_name())
+            _define(wrapper, noted, f"static const bool {noted} = ({entry}, true);")
     if not aot.is_main_graph():
         return
     _check_equalities(wrapper)
     _check_divisors(wrapper)
     for name, vector in zip(Batch._fields, vectors, strict=False):
         if isinstance(vector, ir.InputBuffer) and vector.get_name() in V.graph.graph_inputs:
-            aot.write_first(wrapper, f"tbe::accept_vector({_tensor(name, vector)}, {vector.get_name()});")
+            aot.write_first(
+                wrapper, f"tbe::accept_vector({_tensor(name, vector)}, {vector.get_name()}, {spec.stock:d});"
+            )
     _check_inputs(wrapper)
     # With no constants loaded, a dense layer that comes before the lookup would crash.
     if isinstance(stored[0], ir.ConstantBuffer):

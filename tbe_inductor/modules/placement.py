@@ -13,7 +13,7 @@ from ..memory import gather_pages, home
 from ..runtime import cache
 
 # All tables, by whether they are cached.
-_tables: dict[bool, weakref.WeakSet["PlacedTable"]] = {False: weakref.WeakSet(), True: weakref.WeakSet()}
+_tables = {is_cached: weakref.WeakValueDictionary[int, nn.Module]() for is_cached in (False, True)}
 
 
 class PlacedTable(nn.Module):
@@ -25,7 +25,7 @@ class PlacedTable(nn.Module):
     def __init__(self, placement: str, device: torch.device | str | None) -> None:
         super().__init__()
         self.placement, self._device = placement, torch.empty(0, device=device).device
-        _tables[placement == "cached"].add(self)
+        _tables[placement == "cached"][id(self)] = self
 
     @property
     def device(self) -> torch.device:
@@ -50,7 +50,8 @@ class PlacedTable(nn.Module):
 
     def _claim(self, weight: Tensor) -> None:
         """A table that is not cached would not see the updates that are made to its twin's cache."""
-        if any(_compat.own_parameters(other).get("weight") is weight for other in _tables[self.placement != "cached"]):
+        others = [reference() for reference in _tables[self.placement != "cached"].valuerefs()]  # threads may add more
+        if any(other is not None and _compat.own_parameters(other).get("weight") is weight for other in others):
             raise ConfigError("A cached table can share its weight with cached tables only. Give both one placement.")
 
     def _apply(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
@@ -86,4 +87,4 @@ class PlacedTable(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._gather_pages()
-        _tables[self.placement == "cached"].add(self)
+        _tables[self.placement == "cached"][id(self)] = self

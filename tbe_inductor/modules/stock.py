@@ -17,8 +17,8 @@ from .._compat import distributed, engine
 from ..errors import ConfigError
 from ..ops import owners
 from ..ops.stock import look_up
-from ..runtime import bounds
-from ..spec import FLOAT_DTYPES, MAX_DIM, FeatureSpec, Spec, TableSpec
+from ..runtime import backward_queue, bounds
+from ..spec import FLOAT_DTYPES, INDEX_DTYPES, MAX_DIM, FeatureSpec, Spec, TableSpec
 
 Stock = nn.Embedding | nn.EmbeddingBag
 _OPTIONS = ("weight", "mode", "padding_idx", "max_norm", "scale_grad_by_freq", "sparse")
@@ -56,7 +56,7 @@ class StockTable:
     name: str = dataclasses.field(compare=False)
 
     def __hash__(self) -> int:
-        return id(self.module)
+        return id(self._parameters)  # `module` may be a weak proxy
 
     @property
     def weight(self) -> Tensor:
@@ -87,10 +87,10 @@ class StockTable:
         owners.note(self._parameters.get("weight"), self.name, owner is not None)
         if owner is None:
             del vars(self.module)["_tbe"]
-            if "_stock_class" in vars(type(self.module)):
+            if "_stock_class" in vars(self.module.__class__):
                 self.module.__class__ = stock_class(self.module)
             else:  # a parametrization has given it a subclass of its own
-                type(self.module).__bases__ = (stock_class(self.module),)
+                self.module.__class__.__bases__ = (stock_class(self.module),)
             return
         if not isinstance(self.module, _Trained):
             vars(self.module)["_tbe"] = _Attachment()
@@ -98,6 +98,7 @@ class StockTable:
             self.module.__class__ = subclass(stock_class(self.module), ours)
         attachment = vars(self.module)["_tbe"]
         attachment.name, attachment.owner, attachment.handle, attachment.owner_text = self.name, owner, handle, text
+        attachment.optimizer = owner.optimizer
         attachment.describe(self.module)
 
 
@@ -106,6 +107,7 @@ class _Attachment:
 
     name: str
     owner: Any
+    optimizer: Any  # which the module keeps alive
     handle: Tensor | None  # None if its gradient is held
     owner_text: str
 
@@ -117,11 +119,15 @@ class _Attachment:
             self.spec = single_spec(module, table_spec(module, self.name), module.weight.dtype, is_sparse)
 
 
-def _is_ordinary(input: Any, sparse: bool) -> bool:
-    """DDP takes only a real sparse tensor for a sparse table that it averages."""
+def _is_ordinary(input: Any) -> bool:
     is_jagged = getattr(input, "layout", None) == torch.jagged
-    is_plain = is_jagged or ((type(input) is Tensor or torch.compiler.is_compiling()) and not input.is_nested)
-    return is_plain and not (sparse and distributed.active_ddp() is not None)
+    return is_jagged or ((type(input) is Tensor or torch.compiler.is_compiling()) and not input.is_nested)
+
+
+@torch.compiler.disable
+def _apply_after(output: Tensor, handle: Tensor) -> None:
+    if output.requires_grad:
+        output.register_hook(lambda _: backward_queue.submit(backward_queue.named_by(handle), []))
 
 
 class _Trained(nn.Module):
@@ -142,7 +148,7 @@ class _Trained(nn.Module):
             return False
         if weight.dtype != attachment.dtype or weight.shape != attachment.shape:  # changed through `.data`
             attachment.describe(self)  # type: ignore[arg-type]
-        if attachment.owner_text == owners.HELD and (attachment.refusal or not _is_ordinary(input, self.sparse)):
+        if attachment.owner_text == owners.HELD and (attachment.refusal or not _is_ordinary(input)):
             return False  # torch's own lookup gives the same numbers
         if attachment.refusal:
             raise ConfigError(
@@ -150,7 +156,14 @@ class _Trained(nn.Module):
             )
         _compat.guard_parameter(weight)
         distributed.note_active_ddp()
-        return weight.requires_grad
+        # DDP takes only a real sparse tensor for a sparse table.
+        return weight.requires_grad and not (self.sparse and distributed.active_ddp() is not None)
+
+    def _from_torch(self, output: Tensor) -> Tensor:
+        """What torch's own lookup gave. The sparse gradient that it makes for DDP is applied as the pass ends."""
+        if self.sparse and self._tbe.handle is not None and distributed.active_ddp() is not None:
+            _apply_after(output, self._tbe.handle)
+        return output
 
     def _look_up(self, *arguments: Any) -> Tensor:
         return look_up(*arguments, self._tbe.spec, self.weight, self._tbe.handle, self._tbe.owner_text)
@@ -183,13 +196,15 @@ class _Trained(nn.Module):
 
 class _TrainedEmbedding(_Trained, nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
-        return embed(self, input) if self._is_training(input) else super().forward(input)
+        return embed(self, input) if self._is_training(input) else self._from_torch(super().forward(input))
 
 
 class _TrainedEmbeddingBag(_Trained, nn.EmbeddingBag):
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
         if not self._is_training(input):
-            return super().forward(input, offsets, per_sample_weights)
+            if isinstance(per_sample_weights, Tensor) and per_sample_weights.is_floating_point():
+                per_sample_weights = per_sample_weights.to(self.weight.dtype)  # as ours takes any
+            return self._from_torch(super().forward(input, offsets, per_sample_weights))
         return embed_bags(self, input, offsets, per_sample_weights)
 
 
@@ -205,6 +220,11 @@ def embed_bags(module: Any, input: Any, offsets: Tensor | None, per_sample_weigh
     if getattr(input, "is_nested", False) and input.dim() == 2:
         scales = None if per_sample_weights is None else per_sample_weights.values()
         return module._look_up(input.values(), input.offsets(), scales, True)
+    if isinstance(input, Tensor) and isinstance(offsets, Tensor) and input.dtype != offsets.dtype:
+        wider = torch.promote_types(input.dtype, offsets.dtype)  # as torch does, which lets either be int16 or less
+        if wider in INDEX_DTYPES:
+            input = input if input.dtype in INDEX_DTYPES else input.to(wider)
+            offsets = offsets if offsets.dtype in INDEX_DTYPES else offsets.to(wider)
     return module._look_up(input, offsets, per_sample_weights, module.include_last_offset)
 
 
@@ -216,4 +236,4 @@ def subclass(stock: type, ours: type) -> Any:
 
 
 def stock_class(module: nn.Module) -> type:
-    return getattr(module, "_stock_class", type(module))
+    return getattr(module, "_stock_class", module.__class__)

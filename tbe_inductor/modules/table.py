@@ -15,6 +15,7 @@ from .. import _compat
 from .._compat import distributed
 from ..memory import empty_table
 from ..ops import owners
+from ..runtime import cache
 from ..spec import Table
 from .placement import PlacedTable
 
@@ -26,6 +27,7 @@ class EmbeddingTable(PlacedTable):
 
     # Set by the optimizer that takes the table over. A graph reads the last two.
     owner: Any = None
+    _optimizer: Any = None  # which the table keeps alive
     handle: Tensor | None = None
     owner_text = ""
     is_sparse = False  # whether its module gives sparse gradients
@@ -61,9 +63,23 @@ class EmbeddingTable(PlacedTable):
         _View.drop_all()
 
     def attach(self, owner: Any, handle: Tensor | None, text: str) -> None:
-        self.owner, self.handle, self.owner_text = owner, handle, text
+        self.owner, self.handle, self.owner_text, self._optimizer = owner, handle, text, owner and owner.optimizer
         owners.note(self.own.weight, self.name, owner is not None and self.placement == "device")
         _View.drop_all()
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        """`parameters()` of any model comes this way, for an EMA or an export. No optimizer of ours needs it."""
+        if self.placement == "cached" and not torch.compiler.is_dynamo_compiling() and self.own.weight is not None:
+            cache.write_back(self.own.weight, empty=self.owner is None)  # an EMA's copy is written through `.data`
+        return super().named_modules(*args, **kwargs)
+
+    def current_weight(self) -> Tensor:
+        """`prune` and `weight_norm` compute the weight in a forward pre-hook, and a table has no forward."""
+        if "weight" not in _compat.own_parameters(self):
+            if self.placement == "cached" and self.own.weight is not None and not torch.compiler.is_compiling():
+                cache.drop(self.own.weight)
+            _compat.run_forward_pre_hooks(self)
+        return self.weight
 
     def owner_of(self, weight: Tensor) -> str:
         """A weight that was swapped in is not the one that the optimizer trains, and gets an ordinary gradient."""
@@ -79,7 +95,9 @@ class EmbeddingTable(PlacedTable):
     def __getstate__(self) -> dict[str, Any]:
         """As with any module, the original's optimizer does not train a copy. One that is copied along reattaches."""
         state = super().__getstate__()
-        return {key: value for key, value in state.items() if key not in ("owner", "handle", "owner_text")}
+        return {
+            key: value for key, value in state.items() if key not in ("owner", "handle", "owner_text", "_optimizer")
+        }
 
 
 @dataclasses.dataclass  # torch.export would replace a tuple with a copy that holds its fake tensors
@@ -127,7 +145,7 @@ class TableDict(NamedTables):
                 return tuple(map(_weight, self._current_view().parameters))
             except KeyError:  # a parametrisation computes a weight
                 pass
-        return [table.weight for table in _compat.submodules(self).values()]
+        return [table.current_weight() for table in _compat.submodules(self).values()]
 
     def _row_maps(self) -> list[Tensor]:
         return []

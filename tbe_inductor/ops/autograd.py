@@ -191,7 +191,8 @@ class _Lookup(torch.autograd.Function):
                 found = getattr(ops, "table_grads" if op == _HELD else op).default(*batch, text, grad, dtypes)
                 found = [_NoDoubleBackward.apply(g, *sources) for g in found] if sources else found
             grads += [g.to(table.device) for g, table in zip(found, ctx.inputs[len(grads) - 1 :], strict=False)]
-        if is_traced or engine.in_compiled_pass():  # which cannot add one None to another (2.14)
+        # Compiled autograd cannot add one None to another (2.14), and a table's hook has to be given a gradient.
+        if is_traced or engine.in_compiled_pass() or _compat.has_gradient_hooks(ctx.inputs[len(grads) - 1 :]):
             for share in fused:
                 grads += ops.held_table_grads.default(*batch, text, grad, share.dtypes)
                 _submit(handles[share.slot], [], [], [], [])

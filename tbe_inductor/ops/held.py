@@ -69,15 +69,20 @@ class HeldGradient(Tensor):
     def ordinary(self, cause: str) -> Tensor:
         content = self.content
         if content.full is None:
-            with torch.no_grad(), torch.inference_mode(False):
-                empty = torch.zeros(self.shape, dtype=self.dtype, device=self.device, layout=torch.sparse_coo)
-                full = content.entries().to(self.device, self.dtype) if content.parts else empty
-                content.full = full if content.is_sparse else full.coalesce().to_dense()
-                content.full = ~content.full if content.is_negated else content.full
+            content.full = self._made_full()
             content.parts, content.cause = (), cause
             if cause and not content.is_sparse:
                 warn_slow(content.table, cause)
         return content.full
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def _made_full(self) -> Tensor:
+        content = self.content
+        empty = torch.zeros(self.shape, dtype=self.dtype, device=self.device, layout=torch.sparse_coo)
+        full = content.entries().to(self.device, self.dtype) if content.parts else empty
+        full = full if content.is_sparse else full.coalesce().to_dense()
+        return ~full if content.is_negated else full
 
     @classmethod
     @engine.only_inlined  # the op may have been called from a compiled function, at a graph break
@@ -149,14 +154,21 @@ def is_small(value: object) -> bool:
     return isinstance(value, HeldGradient) and value.content.full is None
 
 
-def hold(spec: Spec, batch: Batch, grad: Tensor, dtypes: Sequence[torch.dtype | None]) -> list[Tensor]:
+def hold(
+    spec: Spec, batch: Batch, grad: Tensor, dtypes: Sequence[torch.dtype | None], is_compiled: bool = False
+) -> list[Tensor]:
     """A gradient for each table that has a dtype. It keeps the tensors that it is given."""
-    call = Call(spec, batch, grad, [i for i, dtype in enumerate(dtypes) if dtype])
+    call = Call(spec, batch, grad, [i for i, dtype in enumerate(dtypes) if dtype], is_compiled)
     return [
         HeldGradient(Content(table, spec.sparse, (Part(call, i),)), dtype, home(table.placement, grad.device))
         for i, (table, dtype) in enumerate(zip(spec.tables, dtypes, strict=True))
         if dtype
     ]
+
+
+def is_compiled(grad: Tensor) -> bool:
+    """Whether a compiled backward may have made part of it."""
+    return isinstance(grad, HeldGradient) and any(part.call.is_compiled for part in grad.content.parts)
 
 
 def ordinary(grad: Tensor) -> Tensor:
@@ -427,11 +439,13 @@ HANDLERS: dict[Any, Callable[..., Any]] = {
 }
 
 
-def keep(spec: Spec, batch: Batch, grad: Tensor, dtypes: str, *_: object) -> list[Tensor]:
+def keep(spec: Spec, batch: Batch, grad: Tensor, dtypes: str, *_: object, is_compiled: bool = False) -> list[Tensor]:
     """Copies what it keeps: the caller may refill its ids before `step()`, and a graph reuses its buffers."""
     library.check_backward(spec, batch, grad)
     batch = Batch._make(vector.detach().clone() if isinstance(vector, Tensor) else vector for vector in batch)
-    return hold(spec, batch, grad.detach().clone(memory_format=torch.contiguous_format), decode_dtypes(dtypes))
+    return hold(
+        spec, batch, grad.detach().clone(memory_format=torch.contiguous_format), decode_dtypes(dtypes), is_compiled
+    )
 
 
 def _fake(spec: Spec, batch: Batch, grad: Tensor, dtypes: str, *_: object) -> list[Tensor]:
@@ -445,7 +459,10 @@ def _fake(spec: Spec, batch: Batch, grad: Tensor, dtypes: str, *_: object) -> li
 # `table_grads`, whose results are held. A graph takes them for the dense tensors; see its lowering.
 # `after` is as for `submit`.
 table_grads = library.define_batched(
-    "held_table_grads(..., Tensor grad, str dtypes, Tensor? after=None) -> Tensor[]", keep, _fake, on_host=True
+    "held_table_grads(..., Tensor grad, str dtypes, Tensor? after=None) -> Tensor[]",
+    functools.partial(keep, is_compiled=True),
+    _fake,
+    on_host=True,
 )
 add = library.define(
     "add_held(Tensor a, Tensor b) -> Tensor", operator.add, lambda a, _: torch.empty_like(a), on_host=True

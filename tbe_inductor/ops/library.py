@@ -157,7 +157,7 @@ def _open_caches(spec_text: str, weights: Sequence[Tensor], device: torch.device
                 f"Table {spec.tables[i].name!r} must start at a multiple of 16 bytes. Call .clone() on it."
             )
     caches = cache.reach_host(spec, weights, device)
-    cache.in_turn(caches.values(), lambda: None)
+    cache.open_for_graph(caches.values())
     return [own.record for own in caches.values()] or [torch.empty(0, dtype=torch.int64, device=device)]
 
 

@@ -27,6 +27,7 @@ class Call:
     batch: Batch
     grad: Tensor
     tables: Sequence[int]  # those that it is a gradient of
+    is_compiled: bool = False
     errors: int = dataclasses.field(default_factory=lambda: bounds.Log.raised)
     _rows: dict[int, Tensor] = dataclasses.field(default_factory=dict)
 
@@ -88,6 +89,23 @@ def pending(parts: Iterable[tuple[int, Part]]) -> list[PendingGradient]:
             numbers, scales = zip(*(own.get(i, (None, None)) for i in range(len(call.spec.tables))), strict=True)
             gradients.append(PendingGradient(call.spec, call.batch, _scaled(call, scales), numbers))
     return gradients
+
+
+def idle_tables(gradient: PendingGradient) -> list[int]:
+    """The numbers of the tables for which a feature's gradient is all zero. This waits for the device."""
+    spec, batch, grad, numbers = gradient
+    if not grad.numel():
+        return []
+    is_split = spec.pooled and batch.batch_sizes is None
+    used = (
+        [own.any() for own in grad.any(0).split(list(spec.widths))] if is_split else [grad.any()] * len(spec.features)
+    )
+    found = (
+        numbers[feature.table]
+        for feature, own in zip(spec.features, torch.stack(used).tolist(), strict=True)
+        if not own
+    )
+    return [number for number in dict.fromkeys(found) if number is not None]
 
 
 def _scaled(call: Call, scales: Sequence[Tensor | None]) -> Tensor:

@@ -12,7 +12,7 @@ from ..meta import Batch
 from ..meta.checks import known
 from ..runtime import bounds
 from ..runtime.launcher import launcher_for
-from ..spec import INDEX_DTYPES, Spec, dtype_name
+from ..spec import INDEX_DTYPES, MAX_IDS, Spec, dtype_name
 from . import autograd, library, owners
 
 
@@ -85,6 +85,8 @@ def _check(spec: Spec, input: Tensor, offsets: Tensor | None, per_sample_weights
         )
     if offsets is not None and offsets.dtype not in INDEX_DTYPES:
         raise ArgumentTypeError(f"{table} takes int32 or int64 offsets, not {dtype_name(offsets.dtype)}.")
+    if known(input.numel() > MAX_IDS):  # before offsets are made for them
+        raise ShapeError(f"{table} got {input.numel()} ids, and the limit is {MAX_IDS}. Split the batch.")
     if per_sample_weights is None:
         return
     if spec.tables[0].pooling != "sum" or not per_sample_weights.is_floating_point():

@@ -10,12 +10,12 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from ..launch import PendingGradient
 from ..meta import Batch
 from ..runtime import backward_queue
+from ..runtime.commit import without_grad
 from ..spec import Spec, loads
 from . import held
 from .library import check_backward, define
@@ -91,6 +91,8 @@ def _submit(handle: Tensor, tables: Sequence[Tensor], after: object, *arguments:
     receiver, gradients = backward_queue.named_by(handle), gradients_of(*arguments)
     for gradient in gradients:
         check_backward(*gradient)
+    if gradients:
+        receiver.check_compiled(gradients)
     if tables:
         with _standing_in(tables, receiver.tensors(written_numbers(gradients))[0]):
             backward_queue.submit(receiver, gradients)
@@ -98,7 +100,6 @@ def _submit(handle: Tensor, tables: Sequence[Tensor], after: object, *arguments:
         backward_queue.submit(receiver, gradients)
 
 
-@torch.no_grad()
 def _update(
     handle: Tensor,
     weights: list[Tensor],
@@ -115,7 +116,7 @@ def _update(
             given.copy_(own)
     if grads:
         with _standing_in([*weights, *state], [*own_weights, *own_state]):
-            receiver.apply(step.graded, grads, hypers)
+            without_grad(receiver.apply, step.graded, grads, hypers)
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ..launch import PendingGradient, Target, connected
 from ..ops import held
 from ..rules import SQUARED_NORM
+from ..runtime.commit import Commit
 from ..runtime.update import CheckedUpdate
 
 
@@ -47,5 +48,7 @@ def _norm(gradients: Sequence[PendingGradient], limits: Mapping[int, tuple[Tenso
     squares = gradients[0].grad.new_zeros(1 + ids, dtype=torch.float32)
     targets = {n: Target(weight, SQUARED_NORM, state=[squares], first_hyper=n) for n, (weight, _) in limits.items()}
     hypers = torch.tensor([limit or math.inf for _, limit in limits.values()], dtype=torch.float64, device="cpu")
-    CheckedUpdate(gradients, targets).prepare(gradients, hypers.to(squares.device, non_blocking=True))()
+    commit = Commit()
+    CheckedUpdate(gradients, targets).prepare(gradients, hypers.to(squares.device, non_blocking=True), commit)
+    commit.apply()
     return squares.sum(dtype=torch.float64).sqrt().float()

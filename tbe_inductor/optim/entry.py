@@ -73,7 +73,9 @@ def optimize(
     for companion in companions:
         _follow(inner, companion, own)
     if tables:
-        tables.retakes[id(model)] = functools.partial(_again, weakref.ref(_unwrapped(model)), inner, exclude)
+        tables.retakes[id(model)] = functools.partial(
+            _again, weakref.ref(_unwrapped(model)), list(map(weakref.ref, exclude))
+        )
     if tables and tables.by_weight:
         ignored = distributed.ignored_names(_unwrapped(model))
         earlier = ignored.tables if isinstance(ignored, IgnoredByDDP) else []
@@ -82,9 +84,10 @@ def optimize(
     return optimizer
 
 
-def _again(model: weakref.ref[nn.Module], optimizer: Any, exclude: list[nn.Module]) -> None:
+def _again(model: weakref.ref[nn.Module], excluded: list[weakref.ref[nn.Module]], optimizer: Any) -> None:
     """For the tables of a new parameter group."""
     if (alive := model()) is not None:
+        exclude = [module for own in excluded if (module := own()) is not None]
         optimize(alive, optimizer, rows="touched" if optimizer._tbe.touched_only else "all", exclude=exclude)
 
 
@@ -97,7 +100,7 @@ def release(model: nn.Module) -> None:
     for optimizer in dict.fromkeys(leader for leader in leaders if isinstance(leader, Optimized)):
         for table in list(optimizer._tbe.by_weight.values()):
             optimizer._tbe.drop(table)
-            for module in table.modules:
+            for module in table.tables:
                 if module.owner is table:
                     module.attach(None, None, "")
             if table.weight.grad is not None:

@@ -30,7 +30,7 @@ class IgnoredByDDP(list[str]):
             return iter(given)
         named = list(found.module.named_parameters(remove_duplicate=False))
         trained = {id(parameter) for name, parameter in named if parameter.requires_grad and name not in given}
-        tables = [table for table in self.tables if id(table.weight) in trained and table.modules[0].owner is table]
+        tables = [table for table in self.tables if id(table.weight) in trained and table.tables[0].owner is table]
         if len(tables) == len(trained):  # DDP refuses a module in which it has nothing to average
             tables = sorted(tables, key=lambda table: table.weight.numel())[1:]
         ours = {id(table.weight) for table in tables}
@@ -102,7 +102,7 @@ class _Exchange:
         for t, dim, own_ids, own_values in zip(small, dims, ids, values, strict=True):
             table = self.tables[t]
             part = Part(Call.of_rows(table.spec, own_ids, own_values.view(-1, dim) / ranks), 0)
-            content = held.Content(table.spec, table.modules[0].is_sparse, (part,))
+            content = held.Content(table.spec, table.tables[0].is_sparse, (part,))
             table.weight.grad = held.HeldGradient(content, table.weight.dtype, table.weight.device)
 
     def _exchange(self, pieces: list[Tensor], sizes: list[list[int]], dtype: torch.dtype) -> list[Tensor]:

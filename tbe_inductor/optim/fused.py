@@ -1,5 +1,6 @@
 """The base class of every fused optimizer."""
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, ClassVar
@@ -12,6 +13,7 @@ from .._compat import distributed, engine
 from ..errors import ArgumentTypeError, ConfigError, UsageError
 from ..rules import State
 from ..runtime import bounds
+from ..runtime.commit import Commit, without_grad
 from ..spec import check_choice
 from . import accumulation, checkpoint, settings, traced
 from .ownership import TableBinding, as_list, by_weight, find_tables
@@ -46,6 +48,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     _step_supports_amp_scaling = True
     # `apply_optimizer_in_backward` constructs one for a bare Parameter. It trains nothing: a sharder takes its place.
     _awaits_sharder = False
+    _rests: ClassVar[bool] = False  # whether a gradient of zero leaves a row and its state as they are
     _norms: tuple[Tensor, ...] = ()  # that clipping has found since the last step
 
     def __init__(
@@ -161,11 +164,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         tables, (norms, self._norms) = self._tables, (self._norms, ())
         if scaler and (scaler["found_inf"] or not all(norm.isfinite() for norm in norms)):
             self._zero_grad()
-        elif due := tables.with_gradients():
-            with torch.no_grad():
-                for binding in due if scaler.get("grad_scale") is not None else ():
-                    binding.tables[0].weight.grad.div_(scaler["grad_scale"])  # type: ignore[union-attr]
-                tables.receive()()
+        elif tables.with_gradients():
+            without_grad(self._apply_gradients, scaler.get("grad_scale"))
         if tables.updates > 1:
             tables.warn_once(
                 "The tables were updated by several backward passes before one step(), and not by their sum."
@@ -173,6 +173,18 @@ class FusedOptimizer(torch.optim.Optimizer):
         tables.updates = 0
         vars(self).update(scaler)
         return loss
+
+    def _apply_gradients(self, scale: Tensor | None) -> None:
+        for binding in () if scale is None else self._tables.with_gradients():
+            binding.tables[0].weight.grad.div_(scale)  # type: ignore[union-attr, arg-type]
+        commit = Commit()
+        self._tables.receive((), commit)
+        commit.apply()
+
+    def _has_plain_step(self) -> bool:
+        """Whether `step()` does nothing of the program's before it applies the gradients."""
+        is_inherited = inspect.unwrap(type(self).step) is inspect.unwrap(FusedOptimizer.step)
+        return is_inherited and "step" not in vars(self) and not _compat.has_step_pre_hooks(self)
 
     @torch.compiler.disable
     def _zero_grad(self) -> None:

@@ -1,6 +1,7 @@
 """The methods that `tbe.optimize` puts before those of a `torch.optim` optimizer."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,10 +9,11 @@ import torch
 from torch import Tensor
 
 from .. import _compat
-from .._compat import engine
+from .._compat import distributed, engine
 from ..errors import CheckpointError
 from ..ops import held
 from ..runtime import bounds
+from ..runtime.commit import Commit, assignment, at_once, restoring, uninterrupted, without_grad
 from . import formulas, traced, traced_torch
 from .ownership import groups_of
 from .replicas import refuse_fsdp
@@ -42,7 +44,7 @@ class Optimized(torch.optim.Optimizer):
     def add_param_group(self, *args: Any, **kwargs: Any) -> None:
         super().add_param_group(*args, **kwargs)
         for retake in list(self._tbe.retakes.values()):
-            retake()
+            retake(self)
 
     @traced.with_hooks
     @engine.only_inlined
@@ -68,9 +70,13 @@ class Optimized(torch.optim.Optimizer):
 
     @torch.compiler.disable
     def _step(self) -> None:
-        tables, numbers = self._tbe, {}
+        without_grad(self._step_all)
+
+    def _step_all(self) -> None:
+        tables, numbers, has_slow_tables = self._tbe, {}, False
         _compat.note_step(self)
-        refuse_fsdp([module for table in tables.by_weight.values() for module in table.modules])
+        if distributed.is_running():
+            refuse_fsdp([module for table in tables.by_weight.values() for module in table.tables])
         for group in self.param_groups:
             due = [tables.by_weight[id(p)] for p in group["params"] if id(p) in tables.by_weight and p.grad is not None]
             formula = tables.formula_of(group) if due else None
@@ -81,6 +87,7 @@ class Optimized(torch.optim.Optimizer):
                 if obstacle or cause:
                     held.warn_slow(table.spec, obstacle or cause, is_by_rows=not obstacle)
                 if obstacle or formula is None:
+                    has_slow_tables = True
                     tables.hand_back(table)
                     table.weight.grad = held.ordinary(table.weight.grad)  # type: ignore[arg-type]
                 else:
@@ -89,16 +96,21 @@ class Optimized(torch.optim.Optimizer):
         numbers = dict(sorted(numbers.items()))
         weights = [tables.tables[number].weight for number in numbers]
         others = [weight for companion in tables.companions for weight in companion._tables.weights()]
-        goes_on = self._unscale([*weights, *others])
-        with torch.no_grad():
-            launch = tables.prepare([*numbers], [w.grad for w in weights], tables.hypers(numbers)) if numbers else bool  # type: ignore[misc]
-        self._step_the_rest([*weights, *others])
-        if goes_on:
-            with torch.no_grad():
-                launch()
-                _compat.add_one(list(map(tables.count_of, weights)))
-            for companion in tables.companions:
+        commit, companions = Commit(), tables.companions if self._unscale([*weights, *others]) else None
+        if companions is not None and numbers:
+            tables.prepare([*numbers], [w.grad for w in weights], tables.hypers(numbers), commit)  # type: ignore[misc]
+            commit.calls.append(functools.partial(_compat.add_to_each, list(map(tables.count_of, weights)), 1))
+        plain = [companion for companion in companions or () if companion._has_plain_step()]
+        for companion in plain:  # whose `step()` then finds nothing left to apply
+            companion._check_step()
+            companion._tables.receive((), commit)
+
+        def write() -> None:
+            self._commit_with_the_rest(commit, [*weights, *others])
+            for companion in companions or ():
                 companion.step()
+
+        uninterrupted(write) if has_slow_tables or len(plain) < len(companions or ()) else write()
 
     def _unscale(self, weights: list[Tensor]) -> bool:
         """GradScaler leaves that to a `fused=True` optimizer. Returns False if it has found an overflow."""
@@ -107,16 +119,20 @@ class Optimized(torch.optim.Optimizer):
                 grad.div_(scale.to(grad.device))
         return not getattr(self, "found_inf", False)
 
-    def _step_the_rest(self, hidden: list[Tensor]) -> None:
-        step, grads = self._stock_class.step, [weight.grad for weight in hidden]
-        try:
-            for weight in hidden:
-                weight.grad = None
-            with self._tbe.privately():
-                (step.__wrapped__ if getattr(step, "hooked", False) else step)(self)
-        finally:
-            for weight, grad in zip(hidden, grads, strict=True):
-                weight.grad = grad
+    def _commit_with_the_rest(self, commit: Commit, hidden: list[Tensor]) -> None:
+        """Torch's own step comes first, and is shown no gradient of `hidden`. If it raises, those stay as they are."""
+        tables, step, grads = self._tbe, self._stock_class.step, [weight.grad for weight in hidden]
+
+        def showing() -> list[Callable[[], Any]]:
+            return [assignment(hidden, "grad", grads), functools.partial(setattr, tables, "is_private", False)]
+
+        commit.calls[:0] = [
+            functools.partial(setattr, tables, "is_private", True),
+            assignment(hidden, "grad", itertools.repeat(None)),
+            functools.partial(step.__wrapped__ if getattr(step, "hooked", False) else step, self),
+            *showing(),
+        ]
+        restoring(commit.apply, lambda: at_once(showing()) if tables.is_private else None)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         self._synchronise()
@@ -136,8 +152,8 @@ class Optimized(torch.optim.Optimizer):
             )
         for companion, stored in zip(tables.companions, companions, strict=True):
             companion._check_state_dict(stored)
-        with tables.privately():
-            super().load_state_dict({k: v for k, v in state_dict.items() if k != _COMPANIONS}, *args, **kwargs)
+        own = {key: value for key, value in state_dict.items() if key != _COMPANIONS}
+        tables.privately(functools.partial(super().load_state_dict, own, *args, **kwargs))
         tables.counts.clear()
         tables.version += 1
         for table in tables.by_weight.values():

@@ -1,5 +1,8 @@
 """Which optimizer trains which table."""
 
+import dataclasses
+import functools
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +14,7 @@ from ..errors import ArgumentTypeError, ConfigError
 from ..memory import empty_table
 from ..modules import EmbeddingTable
 from ..modules.stock import Stock, StockTable, unsupported
+from ..runtime import cache
 from ..spec import TableSpec
 
 if TYPE_CHECKING:
@@ -19,13 +23,89 @@ if TYPE_CHECKING:
 AnyTable = EmbeddingTable | StockTable
 
 
-class TableBinding:
-    """One Parameter's place in an optimizer. Tables with tied weights share a binding."""
+@dataclasses.dataclass(eq=False)
+class Orphan:
+    """What an optimizer keeps of a table whose module has been deleted."""
+
+    name: str
+    _parameters: dict[str, Any]
+    placement: str
+    is_sparse: bool
+    owner, owner_text, training = None, "", True
+
+    @property
+    def weight(self) -> Any:
+        return self._parameters.get("weight")
+
+    def attach(self, *_: object) -> None:
+        """Nothing looks it up any more."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        cache.write_back(self.weight)
+        return vars(self)
+
+
+class Place:
+    """A Parameter's place in an optimizer. Tables with tied weights share one.
+
+    A module keeps its optimizer alive, so nothing that the optimizer holds may keep the module or the optimizer
+    itself: deleting both would then free no table until the cycle collector ran, which does not count a tensor's bytes.
+    """
+
+    def __init__(self, optimizer: Any, tables: list[AnyTable]) -> None:
+        self._optimizer, self.tables = weakref.ref(optimizer), tables
+        self.name, self.weight = tables[0].name, tables[0].weight
+
+    @property
+    def optimizer(self) -> Any:
+        return self._optimizer()
+
+    def hold_weakly(self) -> None:
+        self.tables = [self._weak(position, table) for position, table in enumerate(map(_strong, self.tables))]
+
+    def _weak(self, position: int, table: Any) -> Any:
+        if isinstance(table, Orphan):
+            return table
+        placement = getattr(table, "placement", "device")
+        orphan = Orphan(table.name, _compat.own_parameters(table), placement, table.is_sparse)
+        replace = functools.partial(_replace, weakref.ref(self), position, orphan)
+        if isinstance(table, StockTable):
+            return StockTable(weakref.proxy(table.module, replace), table.name)
+        return weakref.proxy(table, replace)
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = {key: value for key, value in vars(self).items() if key != "_optimizer"}
+        return {"optimizer": self.optimizer, **own, "tables": list(map(_strong, self.tables))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._optimizer = weakref.ref(vars(self).pop("optimizer"))
+
+
+def _replace(owner: weakref.ref[Place], position: int, orphan: Any, _: object) -> None:
+    if alive := owner():
+        alive.tables[position] = orphan
+
+
+def _strong(table: Any) -> Any:
+    if isinstance(table, StockTable):
+        return StockTable(_strong(table.module), table.name)
+    return table.__repr__.__self__  # a proxy passes this on
+
+
+def until_deleted(optimizer: Any, attribute: str) -> weakref.ref[Any]:
+    """A weak reference for what is that attribute of `optimizer`, and holds the dict of all its attributes."""
+    return weakref.ref(optimizer, functools.partial(vars(optimizer).pop, attribute))
+
+
+class TableBinding(Place):
+    """In a `tbe.optim` optimizer."""
+
+    text = ""  # that its tables have been given
 
     def __init__(self, optimizer: "FusedOptimizer", group: int, tables: list[AnyTable]) -> None:
-        self.optimizer, self.group, self.tables = optimizer, group, tables
-        self.name, self.weight = tables[0].name, tables[0].weight
-        self.number = 0  # among the optimizer's bindings
+        super().__init__(optimizer, tables)
+        self.group, self.number = group, 0  # among the optimizer's bindings
 
     @property
     def spec(self) -> TableSpec:
@@ -40,7 +120,7 @@ class TableBinding:
         self.optimizer._tables.lost.append(table.name)
 
     def is_held(self) -> bool:
-        return all(table.owner is self for table in self.tables)
+        return all(table.owner is self or type(table) is Orphan for table in self.tables)
 
     def state(self) -> dict[str, Tensor]:
         """The table's state, which follows the table when `.to()`, `to_empty()` or `assign=True` move or replace it."""
@@ -51,7 +131,7 @@ class TableBinding:
             optimizer.state[weight] = optimizer.state.pop(self.weight, {})
             self.weight = weight
         state = optimizer.state[weight]
-        if not state or state["step"].device != weight.device:
+        if "step" not in state or state["step"].device != weight.device:
             self._place(state)
         return state
 
@@ -59,10 +139,12 @@ class TableBinding:
     def _place(self, state: dict[str, Tensor]) -> None:
         rows, dim = self.weight.shape
         shapes: dict[str, tuple[int, ...]] = {"step": ()}
+        placed = {}
         shapes.update({name: (rows,) if rowwise else (rows, dim) for name, rowwise in self.optimizer._declared_state})
         for name, shape in shapes.items():
             old, new = state.get(name), empty_table(shape, torch.float32 if shape else torch.int64, self.weight.device)
-            state[name] = new.zero_() if old is None or old.is_meta else new.copy_(old)
+            placed[name] = new.zero_() if old is None or old.is_meta else new.copy_(old)
+        state.update(placed)
 
 
 Seat = TableBinding  # pickles of an optimizer may name it so

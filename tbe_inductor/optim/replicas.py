@@ -21,7 +21,7 @@ def refuse_replicas(bindings: Sequence[TableBinding]) -> None:
         return
     tables = [table for binding in bindings if binding.weight.requires_grad for table in binding.tables]
     refuse_fsdp(tables)
-    for ddp in distributed.ddp_modules:
+    for ddp in distributed.ddp_modules():
         if ddp not in _replicated:
             _replicated[ddp] = {id(weight): weight for weight in distributed.replicated_by(ddp)}
         ids = _replicated[ddp]

@@ -7,6 +7,7 @@ import functools
 import itertools
 import operator
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -14,20 +15,22 @@ import torch
 from torch import Tensor
 
 from .. import _compat
-from .._compat import engine
+from .._compat import distributed, engine
 from ..errors import ConfigError, ShapeError, UsageError
 from ..launch import PendingGradient, Target
 from ..memory import gather_pages
 from ..ops import held
 from ..ops.owners import Owner
+from ..ops.parts import idle_tables
 from ..rules import Rule
 from ..runtime import cache
-from ..runtime.backward_queue import new_handle
+from ..runtime.backward_queue import defer, new_handle, note_query
+from ..runtime.commit import Commit, assignment
 from ..runtime.update import Updater
 from ..spec import dtype_name
 from ..templates import RowType, Sweep
 from . import settings
-from .ownership import AnyTable, TableBinding, by_weight, groups_of
+from .ownership import AnyTable, TableBinding, by_weight, groups_of, until_deleted
 from .replicas import refuse_replicas
 from .tracing import trace_rule
 
@@ -41,22 +44,44 @@ class OptimizerTables:
     def __init__(
         self, optimizer: "FusedOptimizer", bindings: Sequence[TableBinding] = (), seed: int | None = None
     ) -> None:
-        self.optimizer, self.bindings, self.seed = optimizer, list(bindings), seed
+        self._optimizer, self.bindings, self.seed = until_deleted(optimizer, "_tables"), list(bindings), seed
         self.attributes = vars(optimizer)
-        self.handle = new_handle(self)
+        self._handle = new_handle(self)
+        self._lent_handle: Callable[[], Tensor | None] = weakref.ref(self._handle)
         self.lost: list[str] = []  # tables that a newer optimizer has taken
         self.updater = Updater()
         self.updates = 0  # since the last step()
-        self.leader: Any = None  # the optimizer that `tbe.optimize` has put in charge of this one
+        self._leader: Callable[[], Any] | None = None
+        self._steps = 0  # updates, ever
         self.rates: tuple[float, list[float]] = 1.0, []  # the leader's and each group's, at that time
         self._warned: set[str] = set()
+        self._has_warned_of_zeros = False
         self.seeds: dict[int, Tensor] = {}  # of the tables that are rounded stochastically
         self._rules: dict[tuple[settings.Shape, int, bool], Rule] = {}
         self._parameters: list[dict[str, Any]] = []
-        self._tied: list[AnyTable] = []
-        self._hypers: tuple[object, Tensor] = None, self.handle
+        self._tied: list[dict[str, Any]] = []  # the Parameters of tables that are not their binding's first
+        self._hypers: tuple[object, Tensor] = None, self._handle
         self._snapshot: object = None
         self._guard: Callable[..., bool] = bool
+
+    @property
+    def optimizer(self) -> Any:
+        return self._optimizer()
+
+    @property
+    def handle(self) -> Tensor:
+        """The very tensor that lookups are given, if they are. Dynamo traces this."""
+        lent = self._lent_handle()
+        return self._handle if lent is None else lent
+
+    @property
+    def leader(self) -> Any:
+        """The optimizer that `tbe.optimize` has put in charge of this one."""
+        return None if self._leader is None else self._leader()
+
+    @leader.setter
+    def leader(self, optimizer: Any) -> None:
+        self._leader = None if optimizer is None else weakref.ref(optimizer)
 
     def rule(self, shape: settings.Shape, weight: Tensor) -> Rule:
         key = (shape, weight.shape[1], weight.dtype != torch.float32)
@@ -79,13 +104,14 @@ class OptimizerTables:
                 raise ConfigError(f"Only some tables tied to {binding.name!r} are cached. Cache all of them, or none.")
             binding.state()
         self._parameters = [_compat.own_parameters(binding.tables[0]) for binding in self.bindings]
-        self._tied = [table for binding in self.bindings for table in binding.tables[1:]]
+        self._tied = [_compat.own_parameters(table) for binding in self.bindings for table in binding.tables[1:]]
         shapes = [group.shape for group in self._settings()]
         for binding in bindings:
             for table in binding.tables:
                 if table.owner is not None:
                     table.owner.lose(table)
                 self._attach(table, binding, self._describe(binding, shapes))
+            binding.hold_weakly()
             binding.weight.grad = None
             held.slow_causes.pop(binding.spec[:3], None)
             gather_pages(binding.weight)
@@ -118,8 +144,8 @@ class OptimizerTables:
         return list(itertools.compress(self.bindings, map(operator.is_not, grads, itertools.repeat(None))))
 
     def drop_gradients(self) -> None:
-        for binding in self.with_gradients():
-            binding.tables[0].weight.grad = None
+        for weight in self.weights(binding.number for binding in self.with_gradients()):
+            weight.grad = None
 
     def follow(self, leader: torch.optim.Optimizer) -> None:
         """From now on the rates rise and fall with that of the leader's first group."""
@@ -150,12 +176,7 @@ class OptimizerTables:
             warnings.warn(f"{message} Construct the optimizer with in_backward=False.", stacklevel=2)
 
     def route(self, gradient: PendingGradient) -> Iterable[tuple["OptimizerTables", PendingGradient]]:
-        numbers = [number for number in gradient.tables if number is not None]
-        weights = self.weights(numbers)
-        if any(hooked := _compat.with_gradient_hooks(weights)):
-            names = [self.bindings[number].name for number in itertools.compress(numbers, hooked)]
-            self.warn_once(f"The tables {names} are updated inside backward(), so their hooks get no gradient.")
-        if (listed := self._listed(numbers, weights)) is not None:
+        if (listed := self._listed(gradient)) is not None:
             gradient = gradient._replace(tables=tuple(n if n in listed else None for n in gradient.tables))
         elif not self.lost:
             return [(self, gradient)]
@@ -169,21 +190,36 @@ class OptimizerTables:
             for heir in dict.fromkeys(owner.optimizer for owner in owners if owner)
         ]
 
-    def receive(self, gradients: Sequence[PendingGradient] = ()) -> Callable[[], None]:
-        """Prepares one update, from `gradients` and from the tables' `.grad`s, which it then drops."""
+    def check_compiled(self, gradients: Sequence[PendingGradient]) -> None:
+        """For what a compiled backward hands over."""
+        self.refuse_hooks([number for gradient in gradients for number in gradient.tables if number is not None])
+        if self._is_sampled():
+            self._warn_if_unused(gradients)
+
+    def refuse_hooks(self, numbers: Sequence[int]) -> None:
+        if _compat.has_gradient_hooks(self.weights(numbers)):
+            names = [self.bindings[n].name for n in numbers if _compat.has_gradient_hooks(self.weights([n]))]
+            raise UsageError(
+                f"The tables {names} have gradient hooks, to which a compiled backward that updates them can give no "
+                "gradient. No table was changed. Construct the optimizer with in_backward=False."
+            )
+
+    def receive(self, gradients: Sequence[PendingGradient], commit: Commit) -> None:
+        """Prepares one update, from `gradients` and from the tables' `.grad`s, which `commit` then drops."""
         refuse_replicas(self.bindings)
-        due = [binding for binding in self.with_gradients() if binding.is_held()]
-        kept = self.pending([b.number for b in due], [b.tables[0].weight.grad for b in due]) if due else ()
-        launch = self.prepare([*gradients, *kept]) if gradients or kept else None
-
-        def commit() -> None:
-            if launch:
-                launch()
-                self.updates += 1
-            for binding in due:
-                binding.tables[0].weight.grad = None
-
-        return commit
+        if distributed.is_running() and distributed.ddp_modules() and engine.current_pass() is not None:
+            # On one rank, where it is allowed, DDP goes on to fill `.grad` with zeros or with what is applied here.
+            defer(lambda _: self.drop_gradients(), ())
+        numbers = [binding.number for binding in self.with_gradients() if binding.is_held()]
+        weights = self.weights(numbers) if numbers else ()
+        kept = self.pending(numbers, [weight.grad for weight in weights]) if numbers else ()
+        if kept and self._is_sampled() and any(held.is_compiled(weight.grad) for weight in weights):
+            self._warn_if_unused(kept)
+        if gradients or kept:
+            self.updater.prepare([*gradients, *kept], functools.partial(self._uploaded, self.refresh()), commit)
+            commit.calls.append(functools.partial(vars(self).update, updates=self.updates + 1, _steps=self._steps + 1))
+        if numbers:
+            commit.calls.append(assignment(weights, "grad", itertools.repeat(None)))
 
     def pending(self, numbers: Sequence[int], grads: Sequence[Any]) -> list[PendingGradient]:
         found = []
@@ -201,13 +237,15 @@ class OptimizerTables:
     def apply(self, numbers: Sequence[int], grads: Sequence[Tensor], hypers: Tensor) -> None:
         """The host's part of a traced step."""
         self.refresh()
-        self.updater.prepare(self.pending(numbers, grads), hypers.to)()
+        commit = Commit()
+        self.updater.prepare(self.pending(numbers, grads), hypers.to, commit)
+        commit.apply()
 
     def tensors(self, numbers: Sequence[int]) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
         """These tables' weights, state and seeds, as the op `update` takes them. Dynamo traces this."""
-        names = ["step", *(name for name, _ in self.optimizer._declared_state)]
+        names = ["step", *(name for name, _ in self.attributes["_declared_state"])]
         weights = [self._parameters[number]["weight"] for number in numbers]
-        state = [self.optimizer.state[weight][name] for weight in weights for name in names]
+        state = [self.attributes["state"][weight][name] for weight in weights for name in names]
         return weights, state, [self.seeds[number] for number in numbers if number in self.seeds]
 
     def refresh(self) -> tuple[float, ...]:
@@ -220,13 +258,31 @@ class OptimizerTables:
             self._rebuild(shapes, self.seed)
         return sum(values, ())
 
-    def prepare(self, gradients: Sequence[PendingGradient]) -> Callable[[], None]:
-        return self.updater.prepare(gradients, functools.partial(self._uploaded, self.refresh()))
+    def _is_sampled(self) -> bool:
+        """Whether this update is to look at its gradients, which takes a pass over them and makes a GPU wait."""
+        return (self._steps < 16 or self._steps % 1009 == 0) and not self._has_warned_of_zeros
 
-    def _listed(self, numbers: Sequence[int], weights: Sequence[Tensor]) -> set[int] | None:
-        """Those of these tables that the running pass has been limited to, if it has."""
+    def _warn_if_unused(self, gradients: Sequence[PendingGradient]) -> None:
+        """AOTAutograd makes zeros of the gradient of an output that is not used, and leaves no trace of that."""
+        optimizer = self.optimizer
+        rests = vars(type(optimizer)).get("_rests")  # a subclass may have another rule
+        groups = [g for g in optimizer.param_groups if g["weight_decay"] or g["max_norm"] or not rests]
+        idle = [self.bindings[n] for gradient in gradients for n in idle_tables(gradient)] if groups else []
+        if names := [b.name for b in idle if any(optimizer.param_groups[b.group] is group for group in groups)]:
+            self._has_warned_of_zeros = True
+            warnings.warn(
+                f"A compiled backward gave the tables {names} a gradient that is all zero, as it does for an output "
+                "that the loss does not use. Their rows count as touched, so momentum and weight decay move them. "
+                "Detach an unused output inside the compiled function, or leave it out.",
+                stacklevel=2,
+            )
+
+    def _listed(self, gradient: PendingGradient) -> set[int] | None:
+        """Those of its tables that the running pass has been limited to, if it has."""
         if not engine.has_inputs():
             return None
+        numbers = [number for number in gradient.tables if number is not None]
+        weights = self.weights(numbers)
         # Dynamo turns a backward() that it traces into such a call.
         asked = () if engine.traces_backward() else map(engine.is_asked_for, weights)
         if names := [self.bindings[number].name for number in itertools.compress(numbers, asked)]:
@@ -236,12 +292,20 @@ class OptimizerTables:
             )
         if (listed := engine.listed(weights)) is not None:
             return set(itertools.compress(numbers, listed))
-        if not all(table.training for number in numbers for table in self.bindings[number].tables):
+        note_query()
+        if not torch.is_grad_enabled() and not all(
+            table.training for number in numbers for table in self.bindings[number].tables
+        ):
             self.warn_once("torch.autograd.grad() ran a lookup's backward, which updates its tables even in eval().")
         return None
 
     def _attach(self, table: AnyTable, binding: TableBinding, text: str) -> None:
-        table.attach(binding, self.handle if self.optimizer._in_backward else None, text)
+        handle = self.handle if self.optimizer._in_backward else None
+        if handle is self._handle:  # one that keeps the optimizer alive, for an outstanding backward
+            handle = new_handle(self)
+            vars(handle)["optimizer"], self._lent_handle = self.optimizer, weakref.ref(handle)
+        binding.text = text
+        table.attach(binding, handle, text)
 
     def _uploaded(self, values: tuple[float, ...], device: torch.device) -> Tensor:
         key = values, torch.cuda.current_stream(device) if device.type == "cuda" else None
@@ -261,7 +325,7 @@ class OptimizerTables:
     def _take_snapshot(self, shapes: Sequence[settings.Shape], weights: Sequence[Tensor]) -> object:
         # The targets keep these tensors alive, so another tensor cannot take the id or the address of one.
         state = itertools.chain.from_iterable(map(dict.values, self.optimizer.state.values()))
-        identities = map(id, itertools.chain(weights, [table.weight for table in self._tied]))
+        identities = map(id, itertools.chain(weights, [own.get("weight") for own in self._tied]))
         return (
             shapes,
             self.seed,

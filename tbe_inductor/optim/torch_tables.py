@@ -1,10 +1,9 @@
 """The tables of a `torch.optim` optimizer, with their state in torch's form, and the kernels that step them."""
 
 import array
-import contextlib
-import dataclasses
+import functools
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,38 +14,38 @@ from ..launch import SweepPlan, Target
 from ..memory import empty_table
 from ..ops import held
 from ..runtime.backward_queue import new_handle
-from ..runtime.launcher import launcher_for
+from ..runtime.commit import Commit, at_once, committing_launcher, restoring
 from ..runtime.loader import backend_setting
 from ..runtime.update import Updater
 from ..spec import TableSpec
 from ..templates import RowType, Sweep
 from . import formulas
 from .formulas import Formula
-from .ownership import AnyTable
+from .ownership import AnyTable, Place, until_deleted
 
 Group = Mapping[str, Any]
 _AWAKE = 0.5  # the stamp of a row that is awake before the first step
 _OFTEN = 20  # steps in a row
 
 
-@dataclasses.dataclass(eq=False)
-class TorchTable:
-    """One Parameter, and the modules that look it up."""
+class TorchTable(Place):
+    """In a `torch.optim` optimizer."""
 
-    optimizer: Any
-    number: int
-    weight: Tensor
-    modules: list[AnyTable]
     formula: Formula | None = None  # of its last fused step; None while torch steps it
-    decays: Mapping[str, float] = dataclasses.field(default_factory=dict)  # that sleeping rows are missing
+    decays: Mapping[str, float] = {}  # that sleeping rows are missing
     stamps: Tensor | None = None
     identity: object = None  # of all that its targets were made from
     shown_at: float | None = None  # the step after which the program last saw its state, until it is stepped eagerly
     shown_in_a_row: int = 0
 
+    def __init__(self, optimizer: Any, number: int, tables: list[AnyTable]) -> None:
+        super().__init__(optimizer, tables)
+        self.number = number
+        self.hold_weakly()
+
     @property
     def spec(self) -> TableSpec:
-        return TableSpec(self.modules[0].name, self.weight.shape[0], self.weight.shape[1], "sum", None)
+        return TableSpec(self.name, self.weight.shape[0], self.weight.shape[1], "sum", None)
 
     @property
     def tables_of_optimizer(self) -> "TorchTables":
@@ -61,7 +60,7 @@ class TorchTables:
     """What the handle of an optimizer that `tbe.optimize` has seen names."""
 
     def __init__(self, optimizer: Any, formula: Any, touched_only: bool) -> None:
-        self.optimizer, self.formula, self.touched_only = optimizer, formula, touched_only
+        self._optimizer, self.formula, self.touched_only = until_deleted(optimizer, "_tbe"), formula, touched_only
         self.state = vars(optimizer)["state"]  # as it is stored, without the decay that sleeping rows have missed
         self.attributes = vars(optimizer)
         self.handle = new_handle(self)
@@ -69,7 +68,7 @@ class TorchTables:
         self.by_weight: dict[int, TorchTable] = {}
         self.companions: list[Any] = []  # the `tbe.optim` optimizers that it steps too
         self.added: list[Tensor] = []  # their tables that the last group has been given
-        self.retakes: dict[int, Callable[[], None]] = {}  # each repeats the line for one model
+        self.retakes: dict[int, Callable[[Any], None]] = {}  # each repeats the line for one model
         self.is_private = False  # whether torch or we are the ones to read `optimizer.state`
         self.counts: dict[Tensor, Tensor] = {}  # the steps of each Parameter, where torch does not count them
         self.version = 0  # changes with anything that a traced step has taken for granted
@@ -78,13 +77,13 @@ class TorchTables:
         self.updater = Updater()
         self._sweep_plans: dict[object, SweepPlan] = {}
 
-    @contextlib.contextmanager
-    def privately(self) -> Iterator[None]:
-        before, self.is_private = self.is_private, True
-        try:
-            yield
-        finally:
-            self.is_private = before
+    @property
+    def optimizer(self) -> Any:
+        return self._optimizer()
+
+    def privately(self, work: Callable[[], None]) -> None:
+        steps = [functools.partial(setattr, self, "is_private", True), work]
+        restoring(functools.partial(at_once, steps), functools.partial(setattr, self, "is_private", self.is_private))
 
     @torch.compiler.disable
     def show_state(self) -> None:
@@ -97,7 +96,7 @@ class TorchTables:
             table.shown_at, table.shown_in_a_row = count, table.shown_in_a_row + 1
 
     def add(self, modules: list[AnyTable]) -> TorchTable:
-        table = TorchTable(self.optimizer, len(self.tables), modules[0].weight, modules)
+        table = TorchTable(self.optimizer, len(self.tables), modules)
         self.tables.append(table)
         self.by_weight[id(table.weight)] = table
         self.version += 1
@@ -151,8 +150,9 @@ class TorchTables:
         state = self.state[weight] if names else {}
         is_new = all(state.get(name) is None for name in names)
         if not formula.counts_steps:
-            count = self.counts.setdefault(weight, torch.tensor(0.0, device="cpu"))
-            count.zero_() if is_new and names else count.clamp_(min=bool(names))
+            count = self.counts.setdefault(weight, torch.tensor(float(not is_new), device="cpu"))
+            if is_new and names:
+                count.zero_()
         elif not isinstance(state.get("step"), Tensor):  # SparseAdam has an int
             device = weight.device if group.get("fused") or group.get("capturable") else "cpu"
             state["step"] = torch.tensor(float(state.get("step", 0)), dtype=torch.float32, device=device)
@@ -177,14 +177,14 @@ class TorchTables:
         table.shown_at = None
         if table.formula is formula and table.decays == decays and table.identity == self._identity(table):
             return
+        table.identity = None  # until all that follows is done
+        self.version += 1
         self.catch_up(table)
         is_new = self.init_state(weight, group, formula)
         if not formula.has_stamps:
             table.stamps = None
         elif is_new or table.stamps is None or table.formula is not formula:
-            with torch.inference_mode(False):
-                table.stamps = empty_table((len(weight),), torch.float32, weight.device).copy_(self.count_of(weight))
-            table.stamps.clamp_(min=0 if is_new else _AWAKE)
+            table.stamps = _new_stamps(weight, self.count_of(weight), 0 if is_new else _AWAKE)
         else:
             table.stamps = table.stamps.to(weight.device)
         table.formula, table.decays = formula, decays
@@ -201,7 +201,6 @@ class TorchTables:
             self.sweeps[table.number] = target._replace(rule=formula.rule(dim, True)), formula.flags.weight_decay
         self._sweep_plans.clear()
         table.identity = self._identity(table)
-        self.version += 1
 
     def hypers(self, numbers: Mapping[int, Sequence[Any]]) -> Tensor:
         """For each table that is due: its group's numbers, and then the step that it is about to take."""
@@ -215,14 +214,14 @@ class TorchTables:
         hypers.view(-1, width + 1)[due, -1] += torch.stack([c if c.device == device else c.to(device) for c in counts])
         return hypers
 
-    def prepare(self, numbers: Sequence[int], grads: Sequence[Tensor], hypers: Tensor) -> Callable[[], None]:
-        """Does all that can fail, and returns the launches."""
+    def prepare(self, numbers: Sequence[int], grads: Sequence[Tensor], hypers: Tensor, commit: Commit) -> None:
+        """Does all that can fail, and leaves the launches to `commit`."""
         tables = [self.tables[number] for number in numbers]
         gradients = held.gradients_of(
             (t.number, t.spec, t.weight.device, g) for t, g in zip(tables, grads, strict=True)
         )
         on_device = {device: hypers.to(device, non_blocking=True) for device in {t.weight.device for t in tables}}
-        update, sweeps = self.updater.prepare(gradients, on_device.__getitem__), []
+        self.updater.prepare(gradients, on_device.__getitem__, commit)
         for device, own in on_device.items():
             swept = tuple(t.number for t in tables if t.number in self.sweeps and t.weight.device == device)
             if swept and (key := (swept, backend_setting())) not in self._sweep_plans:
@@ -230,22 +229,17 @@ class TorchTables:
                     **dict(list(self._sweep_plans.items())[-64:]),
                     key: self._sweep_plan(swept, device),
                 }
-            sweeps += [(self._sweep_plans[key], own)] if swept else []
-
-        def launch() -> None:
-            update()
-            for plan, own in sweeps:
-                plan.run(own)
-
-        return launch
+            if swept:
+                commit.launch(self._sweep_plans[key].launcher, functools.partial(self._sweep_plans[key].run, own))
 
     def apply(self, numbers: Sequence[int], grads: Sequence[Tensor], hypers: Tensor) -> None:
         """The host's part of a traced step."""
         for number, grad in zip(numbers, grads, strict=True):
             held.warn_if_dense(self.tables[number].spec, grad, self.touched_only)
-        self.prepare(numbers, grads, hypers)()
+        commit = Commit()
+        self.prepare(numbers, grads, hypers, commit)
+        commit.apply()
 
-    @torch.no_grad()
     def catch_up(self, table: TorchTable) -> None:
         """Gives sleeping rows the decay that they have missed, so that the state is what torch's would be."""
         state = self.state.get(table.weight, {})
@@ -253,14 +247,15 @@ class TorchTables:
             return
         count = state["step"].to(table.stamps.device)
         missed = (count - table.stamps.abs()).clamp_(min=0)
-        for name, decay in table.decays.items():
-            if name in state:
-                state[name].mul_((decay ** missed.double()).float().to(state[name].device)[:, None])
-        table.stamps.copy_(torch.where(table.stamps > 0, count.clamp(min=_AWAKE), -count))
+        factors = [(state[name], decay ** missed.double()) for name, decay in table.decays.items() if name in state]
+        calls = [functools.partial(own.detach().mul_, f.float().to(own.device)[:, None]) for own, f in factors]
+        stamps = torch.where(table.stamps > 0, count.clamp(min=_AWAKE), -count)
+        at_once([*calls, functools.partial(table.stamps.copy_, stamps)])
 
     def hand_back(self, table: TorchTable, is_replaced: bool = False) -> None:
         """Lets torch step or load the table."""
         if table.formula is not None:
+            self.version += 1
             if not is_replaced:
                 self.catch_up(table)
             if self.formula is formulas.SparseAdam and "step" in (state := self.state.get(table.weight, {})):
@@ -269,7 +264,6 @@ class TorchTables:
             self.updater.targets.pop(table.number, None)
             self.updater.retarget({})
             self.sweeps.pop(table.number, None)
-            self.version += 1
 
     def _count(self, table: TorchTable) -> float | None:
         count = self.state.get(table.weight, {}).get("step", self.counts.get(table.weight))
@@ -280,7 +274,7 @@ class TorchTables:
         return [(self.by_weight[id(w)], w, self.formula_of(group)) for w, group in pairs if id(w) in self.by_weight]
 
     def _sweep_plan(self, numbers: Sequence[int], device: torch.device) -> SweepPlan:
-        return SweepPlan(launcher_for(device), [self.sweeps[number] for number in numbers])
+        return SweepPlan(committing_launcher(device), [self.sweeps[number] for number in numbers])
 
     def _state(self, table: TorchTable) -> list[Tensor]:
         state = [self.state[table.weight][name] for name in table.formula.state()]  # type: ignore[union-attr]
@@ -290,6 +284,11 @@ class TorchTables:
         # The targets keep these tensors alive, so another cannot take the id of one.
         tensors = [table.weight, *self.state.get(table.weight, {}).values()]
         return table.weight.shape, [(id(t), t.data_ptr()) for t in tensors if isinstance(t, Tensor) and not t.is_sparse]
+
+
+@torch.inference_mode(False)
+def _new_stamps(weight: Tensor, count: Tensor, least: float) -> Tensor:
+    return empty_table((len(weight),), torch.float32, weight.device).copy_(count).clamp_(min=least)
 
 
 def _is_like(state: Tensor, weight: Tensor) -> bool:

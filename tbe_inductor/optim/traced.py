@@ -43,16 +43,16 @@ def with_hooks(function: Any) -> Any:
 
 def can_trace(optimizer: "FusedOptimizer") -> bool:
     """Not if a gradient has come from outside the graph, held."""
-    grads = [binding.tables[0].weight.grad for binding in optimizer._tables.bindings]
+    grads = [weight.grad for weight in _weights(optimizer)]
     return not hasattr(optimizer, "found_inf") and not any(isinstance(grad, HeldGradient) for grad in grads)
 
 
 def step(optimizer: "FusedOptimizer") -> None:
     tables = optimizer._tables
-    due = [binding.tables[0].weight for binding in tables.bindings]
+    due = _weights(optimizer)
     graded = tuple(number for number, weight in enumerate(due) if weight.grad is not None)
     text, numbers = _prepare(tables.handle, len(tables.lost), len(tables.bindings), graded)
-    guard(tuple(binding.tables[0].owner_text for binding in tables.bindings))  # they name the rules
+    guard(tuple(binding.text for binding in tables.bindings))  # they name the rules
     weights, state, seeds = tables.tensors(numbers)
     values = [
         value
@@ -67,9 +67,13 @@ def step(optimizer: "FusedOptimizer") -> None:
 
 
 def zero_grad(optimizer: "FusedOptimizer") -> None:
-    for binding in optimizer._tables.bindings:
-        if (weight := binding.tables[0].weight).grad is not None:
+    for weight in _weights(optimizer):
+        if weight.grad is not None:
             weight.grad = None
+
+
+def _weights(optimizer: "FusedOptimizer") -> list[Tensor]:
+    return [own["weight"] for own in optimizer._tables._parameters]
 
 
 def as_tensors(values: Sequence[Any], device: torch.device) -> list[Tensor]:
@@ -106,6 +110,8 @@ def _prepare(handle: Tensor, lost: int, count: int, graded: tuple[int, ...]) -> 
     tables.optimizer._check_step()
     _compat.note_step(tables.optimizer)
     tables.refresh()
+    if tables.optimizer._in_backward:
+        tables.refuse_hooks(range(count))
     bindings = [b for b in tables.bindings if all(getattr(t, "placement", "device") == "device" for t in b.tables)]
     targets = {binding.number: tables.updater.targets[binding.number] for binding in bindings}
     for target in targets.values():

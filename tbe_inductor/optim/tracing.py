@@ -1,5 +1,6 @@
 """Wraps an optimizer's `update` in the options that all optimizers take, and traces it."""
 
+import weakref
 from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -33,6 +34,7 @@ def check_declarations(
 def trace_rule(optimizer: "FusedOptimizer", shape: Shape, dim: int, narrow: bool) -> Rule:
     """The rule for rows of width `dim`, which are `narrow` if they are stored in 16 bits."""
     name, declared = type(optimizer).__name__, optimizer._declared_state
+    optimizer = weakref.proxy(optimizer)  # tracing leaves `update` in a reference cycle
 
     def update(
         weight: Tensor, grad: Tensor, state: dict[str, Tensor], values: dict[str, Tensor]

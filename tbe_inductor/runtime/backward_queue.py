@@ -5,10 +5,8 @@ ids and gradient. At the end of the pass each optimizer gets all of its share, a
 the pass therefore sees the rows as they were, and a pass that raises changes no table.
 """
 
-import contextlib
 import functools
 import itertools
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -19,17 +17,21 @@ from torch import Tensor
 from .._compat import engine, versions
 from ..errors import UsageError
 from ..launch import PendingGradient
+from .commit import Commit, without_grad
 from .lookups import vectors_of
 
 
 class Receiver(Protocol):
     """An optimizer's tables."""
 
+    @property
+    def optimizer(self) -> Any: ...
+
     def route(self, gradient: PendingGradient) -> Iterable[tuple["Receiver", PendingGradient]]:
         """Who is to get which part. Another optimizer may have taken over since the forward."""
 
-    def receive(self, gradients: Sequence[PendingGradient]) -> Callable[[], None]:
-        """Does all that can fail, and returns what applies or keeps the gradients."""
+    def receive(self, gradients: Sequence[PendingGradient], commit: Commit) -> None:
+        """Does all that can fail, and leaves it to `commit` to apply the gradients."""
 
     def drop_gradients(self) -> None: ...
 
@@ -39,22 +41,27 @@ class _Submitted(NamedTuple):
     gradient: PendingGradient
     versions: list[int]
     stream: torch.cuda.Stream | None  # the forward's; the callback runs on that of backward()'s caller
+    optimizer: object  # which the program may have let go of
 
 
 class _Pass:
     """Only the autograd engine holds this, as a callback, so a backward that raises takes its work with it."""
 
-    def __init__(self) -> None:
+    def __init__(self, task: object) -> None:
+        self.task, self.is_query = task, False
         self.work: dict[Callable[[list[Any]], None], list[Any]] = {}
-        self.is_finished = False
 
     @torch.compiler.disable  # backward() may have been called from a compiled function
     def finish(self) -> None:
-        work, self.work, self.is_finished = self.work, {}, True
+        _passes.pop(self.task, None)
+        work, self.work = self.work, {}
+        if self.is_query and torch.is_grad_enabled():  # which is `create_graph`, here even for a compiled backward
+            work.pop(_finish, None)
         for finish, items in work.items():
             finish(items)
 
     def abandon(self) -> None:
+        _passes.pop(self.task, None)
         for item in self.work.get(_finish, ()):
             if not isinstance(item, _Submitted):
                 item.drop_gradients()
@@ -63,7 +70,6 @@ class _Pass:
 _numbers = itertools.count(1)
 _receivers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _passes: dict[object, weakref.ref[_Pass]] = {}  # not a WeakValueDictionary, whose Python would run at every step
-_lock = threading.Lock()  # a pass has a thread for each device
 
 
 def new_handle(receiver: object) -> Tensor:
@@ -74,10 +80,7 @@ def new_handle(receiver: object) -> Tensor:
     """
     number = next(_numbers)
     _receivers[number] = receiver
-    with torch.inference_mode(False):
-        handle = torch.tensor([number], device="cpu")
-    vars(handle)["receiver"] = receiver  # an outstanding backward keeps its tables alive
-    return handle
+    return torch.inference_mode(False)(torch.tensor)([number], device="cpu")
 
 
 def named_by(handle: Tensor) -> Any:
@@ -90,6 +93,12 @@ def defer(finish: Callable[[list[Any]], None], items: Iterable[Any]) -> None:
         current.work.setdefault(finish, []).extend(items)
     else:
         finish(list(items))
+
+
+def note_query() -> None:
+    """The running pass is `torch.autograd.grad`. If it creates a graph, that needs the rows as they are."""
+    if current := _current_pass():
+        current.is_query = True
 
 
 def queue_ahead_of(parameter: Tensor) -> None:
@@ -105,13 +114,12 @@ def _current_pass() -> _Pass | None:
     task = engine.current_pass()
     if task is None:
         return None
-    with _lock:
-        current = _passes[task]() if task in _passes else None
-        if current is None or current.is_finished:
-            current = _Pass()
-            _passes[task] = weakref.ref(current, functools.partial(_passes.pop, task))
-            engine.at_end_of_pass(current.finish, current.abandon)
-    return current
+    if (known := _passes.get(task)) and (current := known()):
+        return current
+    new = _Pass(task)
+    engine.at_end_of_pass(new.finish, new.abandon)
+    # A pass has a thread for each device, and another may have come first.
+    return _passes.setdefault(task, weakref.ref(new, functools.partial(_passes.pop, task)))()
 
 
 def submit(receiver: Receiver, gradients: Sequence[PendingGradient]) -> None:
@@ -124,7 +132,7 @@ def submit(receiver: Receiver, gradients: Sequence[PendingGradient]) -> None:
 
 def _noted(receiver: Receiver, gradient: PendingGradient) -> _Submitted:
     stream = torch.cuda.current_stream(gradient.grad.device) if gradient.grad.is_cuda else None
-    return _Submitted(receiver, gradient, versions(_tensors(gradient)), stream)
+    return _Submitted(receiver, gradient, versions(_tensors(gradient)), stream, receiver.optimizer)
 
 
 def _tensors(gradient: PendingGradient) -> tuple[Tensor, ...]:
@@ -134,7 +142,7 @@ def _tensors(gradient: PendingGradient) -> tuple[Tensor, ...]:
 def _finish(given: list[Any]) -> None:
     items = [item for item in given if isinstance(item, _Submitted)]
     by_receiver: dict[Receiver, list[PendingGradient]] = {r: [] for r in given if not isinstance(r, _Submitted)}
-    for receiver, gradient, noted, stream in items:
+    for receiver, gradient, noted, stream, _ in items:
         if stream is not None and stream != (current := torch.cuda.current_stream(stream.device)):
             current.wait_stream(stream)
             for tensor in _tensors(gradient):
@@ -148,8 +156,13 @@ def _finish(given: list[Any]) -> None:
     if engine.is_nested():
         # Reentrant checkpointing runs a pass within a pass, which may go on to add to what these gradients share.
         copies = [_noted(item.receiver, item.gradient._replace(grad=item.gradient.grad.clone())) for item in items]
-        engine.in_outer_pass(functools.partial(defer, _finish, copies))
-        return
-    with torch.no_grad() if torch.is_grad_enabled() else contextlib.nullcontext():
-        for commit in [receiver.receive(gradients) for receiver, gradients in by_receiver.items()]:
-            commit()
+        engine.in_outer_pass(functools.partial(defer, _finish, [*by_receiver, *copies]))
+    else:
+        without_grad(_update, by_receiver)
+
+
+def _update(by_receiver: dict[Receiver, list[PendingGradient]]) -> None:
+    commit = Commit()
+    for receiver, gradients in by_receiver.items():
+        receiver.receive(gradients, commit)
+    commit.apply()

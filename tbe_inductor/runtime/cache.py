@@ -26,6 +26,7 @@ from .launcher import alignment
 STATS = ("hits", "misses", "evictions")
 
 _lock = threading.RLock()  # a lookup moves rows, so two threads' lookups take turns
+_opened: dict["RowCache", None] = {}
 _caches: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[object, "RowCache"]] = weakref.WeakKeyDictionary()
 
 
@@ -69,8 +70,10 @@ class RowCache:
     def mark_dirty(self, dirty: bool = True) -> None:
         """Until the next flush, an evicted row is written back."""
         if dirty != self.dirty:
-            self.dirty = dirty
+            # In this order an interrupt leaves the device writing back rows that it need not, and no worse.
+            self.dirty = False
             self.record[CacheRecord._fields.index("dirty")].fill_(dirty)
+            self.dirty = dirty
 
     def flush(self, weight: Tensor, empty: bool) -> None:
         wait_for_gpu(weight)
@@ -82,8 +85,8 @@ class RowCache:
                 weight.data[rows[rows != -1].cpu().long() & 0xFFFFFFFF] = copies[rows != -1].cpu()
             self.mark_dirty(False)
         if empty:
-            self.tags.fill_(-1)
             self.ranks.zero_()
+            self.tags.fill_(-1)
         self.version = _compat.version(weight)
 
 
@@ -142,13 +145,36 @@ def in_turn(caches: Collection[RowCache], work: Callable[[], Any]) -> Any:
                 cache.last_use = event
 
 
+def open_for_graph(caches: Collection[RowCache]) -> None:
+    """For the kernels of the graph that is `taking_turns`."""
+    with _lock:
+        _opened.update(dict.fromkeys(caches))
+        in_turn(caches, bool)
+
+
+def taking_turns(graph: Callable[..., Any]) -> Callable[..., Any]:
+    """A compiled graph launches kernels by itself, so one that uses a cache has its turn for as long as it runs."""
+
+    @functools.wraps(graph)
+    def call(*args: Any) -> Any:
+        with _lock:
+            try:
+                return graph(*args)
+            finally:
+                in_turn(_opened, bool)  # which marks the end of its kernels on their stream
+                _opened.clear()
+
+    return call
+
+
 def write_back(weight: Tensor, empty: bool = False) -> None:
     """Makes a table in host memory current, for the host to read or, with `empty`, to write."""
     if torch.compiler.is_dynamo_compiling():
         raise UsageError("A table in host memory cannot be made current inside a compiled graph. Read it outside.")
     if cache := find(weight):
-        cache.follow(weight)
-        in_turn([cache], lambda: cache.flush(weight, empty))
+        with _lock:
+            cache.follow(weight)
+            in_turn([cache], lambda: cache.flush(weight, empty))
     elif _is_real(weight):
         wait_for_gpu(weight)
 

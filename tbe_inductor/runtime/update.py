@@ -6,14 +6,13 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from .. import _compat
 from ..errors import ShapeError
 from ..launch import PendingGradient, Target, UpdatePlan, connected
 from ..memory import pin
 from ..meta import check_table
 from ..spec import MAX_IDS
 from . import bounds, cache
-from .launcher import launcher_for
+from .commit import Commit, committing_launcher
 from .loader import backend_setting
 
 _SPARE_PLANS = 64  # beyond one for each table, which a loop over stock modules needs
@@ -37,26 +36,16 @@ class CheckedUpdate(UpdatePlan):
                 if table.placement == "cached" and target.rule.new_weight is not None:
                     own = cache.of(table, target.weight, device)
                     self._cached[own], reached[number] = target.weight, target._replace(cache=own.record)
-        super().__init__(launcher_for(device), gradients, reached)
+        super().__init__(committing_launcher(device), gradients, reached)
         self._changed = [target.weight for target in self.targets if target.rule.new_weight is not None]
 
-    def prepare(self, gradients: Sequence[PendingGradient], hypers: Tensor) -> Callable[[], None]:
-        """Does all that can fail, and returns the launch."""
+    def prepare(self, gradients: Sequence[PendingGradient], hypers: Tensor, commit: Commit) -> None:
+        """Does all that can fail, and leaves the rest to `commit`."""
         if gradients[1:] and (N := sum(gradient.batch.indices.shape[0] for gradient in gradients)) > MAX_IDS:
             raise ShapeError(f"One update would merge {N} ids, and the limit is {MAX_IDS}. Step more often.")
-        bound = self.bind(gradients, hypers)
-        for own, weight in self._cached.items():
-            own.follow(weight)
-
-        def update() -> None:
-            for own in self._cached:
-                own.mark_dirty()
-            raise_errors(self, self.run(*bound))
-            torch.autograd.graph.increment_version(self._changed)  # a backward that saved the old rows must refuse
-            for own, weight in self._cached.items():
-                own.version = _compat.version(weight)
-
-        return functools.partial(cache.in_turn, self._cached, update)
+        commit.launch(self.launcher, functools.partial(self.run, *self.bind(gradients, hypers)), self.specs)
+        commit.changed += self._changed
+        commit.caches.update(self._cached)
 
 
 class Updater:
@@ -67,28 +56,23 @@ class Updater:
         self._plans: dict[Hashable, CheckedUpdate] = {}
 
     def retarget(self, targets: Mapping[int, Target]) -> None:
-        self._plans.clear()
         self.targets.update(targets)
+        self._plans.clear()
 
     def prepare(
-        self, gradients: Sequence[PendingGradient], hypers_on: Callable[[torch.device], Tensor]
-    ) -> Callable[[], None]:
-        """Does all that can fail, and returns the launches: one for each set of lookups that share tables."""
-        launches = [self._plan(group).prepare(group, hypers_on(group[0].grad.device)) for group in connected(gradients)]
-
-        def launch_all() -> None:
-            for launch in launches:
-                launch()
-
-        return launch_all
+        self, gradients: Sequence[PendingGradient], hypers_on: Callable[[torch.device], Tensor], commit: Commit
+    ) -> None:
+        """Gives `commit` a launch for each set of lookups that share tables."""
+        for group in connected(gradients):
+            self._plan(group).prepare(group, hypers_on(group[0].grad.device), commit)
 
     def _plan(self, gradients: Sequence[PendingGradient]) -> CheckedUpdate:
         key = backend_setting(), *((spec, grad.device, tables) for spec, _, grad, tables in gradients)
-        if key not in self._plans:
+        if (plan := self._plans.get(key)) is None:
             if len(self._plans) >= len(self.targets) + _SPARE_PLANS:
                 self._plans.clear()
-            self._plans[key] = CheckedUpdate(gradients, self.targets)
-        return self._plans[key]
+            plan = self._plans[key] = CheckedUpdate(gradients, self.targets)
+        return plan
 
 
 def raise_errors(plan: UpdatePlan, errors: Tensor) -> None:

@@ -25,6 +25,10 @@ class QuantizedStock(nn.Module):
         warnings.warn(f"Reading the weight of table {name!r} decodes all of it, each time.", stacklevel=2)
         return self.table.decode().to(self.output_dtype)
 
+    def __dir__(self) -> list[str]:
+        """`torch.jit.trace`, like a debugger, reads every attribute that is listed."""
+        return [name for name in super().__dir__() if name != "weight"]
+
     def _look_up(self, *arguments: Any) -> Tensor:
         return look_up(*arguments, self._spec_text, self.table.weight, None, "", self.table.row_map)
 

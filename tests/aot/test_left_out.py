@@ -95,6 +95,20 @@ def test_a_table_that_does_not_fit_is_refused(built, name, rows, dim):
     assert_close(package(*batch), scores(built.weights, *batch))
 
 
+def test_a_table_that_is_to_be_copied_has_to_fit_its_buffer(built):
+    package, batch = aoti_load_package(str(built.path)), draw(4)
+    package.load_constants(built.weights, check_full_update=True)
+    for table, message in [
+        (torch.ones(9000, 32), r"has shape \(9000, 32\), but is copied into one of shape \(1000, 32\)"),
+        (torch.ones(32, 1000), "has shape"),
+        (torch.ones(9000, 32)[:1000], "has a storage of 1152000 bytes"),
+        (torch.ones(1000, 32).half(), "is float16"),
+    ]:
+        with pytest.raises(RuntimeError, match=f"{ITEM} {message}"):
+            package.load_constants({ITEM: table}, check_full_update=False)
+    assert_close(package(*batch), scores(built.weights, *batch))
+
+
 def test_a_cpp_program_serves_good_and_bad_batches_from_several_threads(built, tmp_path):
     root, source = Path(torch.__file__).parent, Path(example.__file__).with_name("serve.cpp")
     flags = f"-std=c++20 -pthread -I{root}/include -L{root}/lib -Wl,-rpath,{root}/lib".split()

@@ -1,7 +1,9 @@
 """Fused tables under DDP and FSDP, and our optimizers under torch.distributed.checkpoint."""
 
 import copy
+import functools
 import gc
+import itertools
 
 import pytest
 import torch
@@ -157,3 +159,22 @@ def test_another_optimizers_distributed_state_is_refused_whole():
     with pytest.raises(errors.CheckpointError, match="needs 'exp_avg_sq'"):
         set_state_dict(bags, optimizer, model_state_dict=weights, optim_state_dict=state)
     assert_same_bits(snapshot(bags, optimizer), before)
+
+
+def trains_as_without_ddp():
+    alone, _ = dist.new_subgroups(1)
+    for sparse, in_backward in itertools.product([False, True], repeat=2):
+        results = []
+        for wrap in (functools.partial(DDP, process_group=alone), lambda model: model):
+            torch.manual_seed(0)
+            model = nn.Sequential(nn.EmbeddingBag(20, 8, sparse=sparse), nn.Linear(8, 1))
+            optimizer, wrapped = tbe.optim.Adam(model, lr=0.1, in_backward=in_backward), wrap(model)
+            for _ in range(3):
+                wrapped(torch.tensor([[1, 2], [3, 4]])).square().sum().backward()
+                optimizer.step()
+            results.append((model.state_dict(), optimizer.state_dict()["state"]))
+        torch.testing.assert_close(*results)
+
+
+def test_ddp_on_one_rank_changes_no_number(pair):
+    pair.run(trains_as_without_ddp)

@@ -1,14 +1,18 @@
 """Fused tables beside the rest of PyTorch: its module utilities, threads, and passes that are not for training."""
 
 import copy
+import functools
+import gc
 import itertools
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
 from torch.nn.utils import parametrize, prune
+from torch.utils.checkpoint import checkpoint
 
 import tbe_inductor as tbe
 
@@ -112,3 +116,139 @@ def test_an_eager_backward_is_linear_in_the_number_of_stock_tables():
         return next(count)
 
     assert calls(300) < 11 * calls(30)
+
+
+def test_checkpoints_nested_in_any_way_make_one_update():
+    def through(kinds, table, x):
+        x = x * table(IDS).tanh()
+        for _ in range(2 if kinds else 0):
+            x = checkpoint(functools.partial(through, kinds[1:], table), x, use_reentrant=kinds[0])
+        return x + table(IDS)
+
+    for kinds in itertools.product([False, True], repeat=3):
+        ours = nn.Embedding(10, 4)
+        stock = copy.deepcopy(ours)
+        tbe.optim.Adagrad(ours, lr=0.1)
+        for table in (ours, stock):
+            through(kinds, table, torch.ones(2, 4, requires_grad=True)).sum().backward()
+        torch.optim.Adagrad(stock.parameters(), lr=0.1, eps=1e-8).step()
+        torch.testing.assert_close(ours.weight, stock.weight)
+
+
+def test_a_checkpointed_backward_that_raised_can_be_repeated():
+    class Once(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+
+        @staticmethod
+        def backward(ctx, grad):
+            with torch.enable_grad():
+                table(IDS).sum().backward()
+            return grad * (1 / divisors.pop())
+
+    table, divisors = nn.Embedding(10, 4), [1, 0]
+    tbe.optim.SGD(table, lr=1.0)
+    before, loss = table.weight.detach().clone(), Once.apply(torch.ones((), requires_grad=True))
+    with pytest.raises(ZeroDivisionError):
+        loss.backward(retain_graph=True)
+    loss.backward()
+    torch.testing.assert_close(table.weight[IDS], before[IDS] - 1)
+
+
+def test_a_gradient_with_a_graph_updates_nothing():
+    bag, scales = nn.EmbeddingBag(10, 4, mode="sum"), torch.ones(2, requires_grad=True)
+    tbe.optim.SGD(bag, lr=1.0)
+    before, loss = bag.weight.detach().clone(), bag(IDS, OFFSETS, scales).sum()
+    torch.autograd.grad(loss, scales, create_graph=True)
+    assert torch.equal(bag.weight, before)
+    loss.backward()
+    torch.testing.assert_close(bag.weight[IDS], before[IDS] - 1)
+
+
+@pytest.mark.filterwarnings("ignore::tbe_inductor.SlowPathWarning")
+def test_a_gradient_hook_is_obeyed_or_refused(compiled):
+    model = nn.Sequential(nn.Embedding(10, 4), nn.Tanh())
+    stock = copy.deepcopy(model)
+    tbe.optim.SGD(model, lr=1.0)
+    for own in (model, stock):
+        own[0].weight.register_hook(lambda grad: grad * (torch.arange(10) > 1)[:, None])
+    if compiled:
+        with pytest.raises(tbe.errors.UsageError, match=r"\['0'\] have gradient hooks"):
+            torch.compile(model)(IDS).sum().backward()
+    else:
+        for own in (model, stock):
+            own(IDS).sum().backward()
+        torch.optim.SGD(stock.parameters(), lr=1.0).step()
+    torch.testing.assert_close(model[0].weight, stock[0].weight)
+
+
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_an_unused_output_of_a_compiled_graph_is_warned_of(in_backward):
+    tables = nn.ModuleList([nn.Embedding(10, 4), nn.Embedding(10, 4)])
+    optimizer = tbe.optim.SGD(tables, weight_decay=0.1, in_backward=in_backward)
+    used, _ = torch.compile(lambda: [table(IDS) for table in tables], backend="aot_eager")()
+    with pytest.warns(UserWarning, match=r"tables \['1'\] a gradient that is all zero"):  # noqa: PT031
+        used.sum().backward()
+        optimizer.step()
+
+
+@pytest.mark.parametrize(
+    "change", [functools.partial(prune.l1_unstructured, name="weight", amount=0.5), nn.utils.weight_norm]
+)
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_weight_that_a_hook_computes_is_computed_at_each_lookup(change):
+    ours, stock = tbe.Embeddings([tbe.Table(10, 4)]), nn.Embedding(10, 4)
+    stock.load_state_dict(ours.tables["0"].state_dict())
+    for model, table, arguments in ((ours, ours.tables["0"], (IDS, OFFSETS)), (stock, stock, (IDS,))):
+        change(table)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(2):
+            model(*arguments).square().sum().backward()
+            optimizer.step()
+        model.load_state_dict({key: value * 2 for key, value in model.state_dict().items()})
+    torch.testing.assert_close(ours(IDS, OFFSETS), stock(IDS))
+
+
+@pytest.mark.parametrize("kind", ["in backward", "in step", "tbe.optimize", "both"])
+def test_deleting_a_model_frees_its_tables_at_once(kind):
+    model = nn.ModuleList([nn.Embedding(10, 4), tbe.Embeddings([tbe.Table(10, 4)])])
+    if kind != "tbe.optimize":
+        optimizer = tbe.optim.Adagrad(model[0] if kind == "both" else model, in_backward=kind == "in backward")
+    if kind in ("tbe.optimize", "both"):
+        optimizer = tbe.optimize(model, torch.optim.Adam(tbe.dense_parameters(model)))
+    for _ in range(2):
+        gc.collect()  # what loading the kernels has left
+        (model[0](IDS) + model[1](IDS, OFFSETS)).sum().backward()
+        optimizer.step()
+    tables = [weakref.ref(weight.untyped_storage()) for weight in model.parameters()]
+    gc.disable()
+    try:
+        del model
+        optimizer.step()
+        copy.deepcopy(optimizer.state_dict())
+        del optimizer
+        assert [table() for table in tables] == [None, None]
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("has_grad", [False, True])
+def test_a_bag_takes_the_same_dtypes_with_gradients_on_and_off(has_grad):
+    bag = nn.EmbeddingBag(10, 4, mode="sum")
+    expected = bag(IDS, OFFSETS)
+    tbe.optim.SGD(bag)
+    with torch.set_grad_enabled(has_grad):
+        torch.testing.assert_close(bag(IDS.short(), OFFSETS, torch.ones(2).double()), expected)
+        torch.testing.assert_close(bag(IDS, OFFSETS.byte()), expected)
+
+
+def test_jit_trace_decodes_no_table(recwarn):
+    served = tbe.quantize(nn.Sequential(nn.Embedding(10, 4)), "int8")
+    assert torch.equal(torch.jit.trace(served, IDS)(OFFSETS), served(OFFSETS))
+    assert not [caught for caught in recwarn if "decodes" in str(caught.message)]
+
+
+def test_too_many_ids_are_refused_before_anything_is_allocated():
+    table = nn.Embedding(10, 4)
+    tbe.optim.SGD(table)
+    with pytest.raises(tbe.errors.ShapeError, match=f"Table '0' got {2**40} ids"):
+        table(IDS[:1].expand(2**40))

@@ -8,6 +8,7 @@ import os
 import random
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -193,12 +194,14 @@ def trained():
     [
         lambda module: module.table_weights()[0],
         lambda module: torch.nn.Sequential(module).state_dict()["0.tables.a.weight"],
+        lambda module: next(torch.nn.Sequential(module).parameters()),
+        lambda module: torch.export.export(module, (torch.arange(3), torch.arange(4))).state_dict["tables.a.weight"],
         lambda module: copy.deepcopy(module).tables["a"].weight,
         lambda module: copy.deepcopy(module.tables["a"].owner.optimizer).param_groups[0]["params"][0],
         lambda module: module.double().float().tables["a"].weight,
         lambda module: tbe.quantize(module, "fp32").table_weights()[0],
     ],
-    ids=["table_weights", "state_dict", "deepcopy", "optimizer", "to", "quantize"],
+    ids=["table_weights", "state_dict", "parameters", "export", "deepcopy", "optimizer", "to", "quantize"],
 )
 def test_whoever_reads_a_table_whole_gets_current_values(reader):
     rig, expected = trained()
@@ -261,6 +264,16 @@ def test_threads_can_share_a_cached_module():
     expected = list(map(rig.run, calls))
     with ThreadPoolExecutor(4) as pool:
         assert_same_bits(list(pool.map(rig.run, calls * 30)), expected * 30)
+
+
+def test_a_compiled_lookup_waits_for_its_turn():
+    rig = placed("cached", "host", compiled=True)
+    call = read(rig, 1, 2)
+    with mock.patch.object(cache, "open_for_graph", wraps=cache.open_for_graph) as opening:
+        opening.side_effect = lambda _: held.append(cache._lock._is_owned()) or mock.DEFAULT
+        held = []
+        rig.run(call)
+    assert held == [True]
 
 
 def test_a_cache_is_freed_with_its_table():
