@@ -1,7 +1,7 @@
 """What the pooled and the unpooled module share: tables, features, and the call of the op."""
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -125,8 +125,17 @@ def check(model: nn.Module) -> None:
 
     On a CPU a bad batch raises at once, and this does nothing.
     """
-    tensors = itertools.chain(model.parameters(), model.buffers())  # `backend="tbe"` can make a table of any
+    tensors = _tensors(model, set())  # `backend="tbe"` can make a table of any
     bounds.synchronise(tensor for tensor in tensors if tensor.dim() == 2 and tensor.layout == torch.strided)
+
+
+def _tensors(module: nn.Module, seen: set[nn.Module]) -> Iterator[Tensor]:
+    """Unlike `parameters()`, this leaves caches alone."""
+    seen.add(module)
+    own = itertools.chain(_compat.own_parameters(module).values(), _compat.own_buffers(module).values())
+    yield from (tensor for tensor in own if tensor is not None)
+    for child in module.children():
+        yield from () if child in seen else _tensors(child, seen)
 
 
 def check_tensors(batch: Batch) -> None:

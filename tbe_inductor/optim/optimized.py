@@ -13,7 +13,7 @@ from .._compat import distributed, engine
 from ..errors import CheckpointError
 from ..ops import held
 from ..runtime import bounds
-from ..runtime.commit import Commit, assignment, at_once, restoring, uninterrupted, without_grad
+from ..runtime.commit import Commit, assignment, at_once, restoring, uninterruptible, without_grad
 from . import formulas, traced, traced_torch
 from .ownership import groups_of
 from .replicas import refuse_fsdp
@@ -110,7 +110,7 @@ class Optimized(torch.optim.Optimizer):
             for companion in companions or ():
                 companion.step()
 
-        uninterrupted(write) if has_slow_tables or len(plain) < len(companions or ()) else write()
+        (uninterruptible(write) if has_slow_tables or len(plain) < len(companions or ()) else write)()
 
     def _unscale(self, weights: list[Tensor]) -> bool:
         """GradScaler leaves that to a `fused=True` optimizer. Returns False if it has found an overflow."""

@@ -5,12 +5,12 @@ fail comes first, and leaves a list of C calls, which one more C call goes throu
 SIGINT has to wait for them.
 """
 
+import _signal  # type: ignore[import-not-found]  # `signal` takes microseconds to try each handler as an enum
 import array
 import collections
 import functools
 import itertools
 import operator
-import signal
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -74,7 +74,7 @@ class Commit:
 
     def apply(self) -> None:
         write = functools.partial(cache.in_turn, self.caches, self._write) if self.caches else self._write
-        uninterrupted(write) if self.has_python else write()
+        (uninterruptible(write) if self.has_python else write)()
         if self._errors.count(0) != len(self._errors):
             self._report()
 
@@ -140,17 +140,21 @@ def without_grad(function: Callable[..., Any], *args: Any) -> Any:
     return restoring(work, functools.partial(_compat.set_grad_mode, True))
 
 
-def uninterrupted(work: Callable[[], Any]) -> None:
-    """Puts Ctrl-C off until `work` is done."""
-    handler, caught = signal.getsignal(signal.SIGINT), list[Any]()
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        work()
-        return
+def uninterruptible(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Puts Ctrl-C off until `function` has returned. A second one gets through, in case it hangs."""
 
-    def guarded() -> None:
-        signal.signal(signal.SIGINT, lambda number, _: caught.append(number))
-        work()
+    def call(*args: Any) -> Any:
+        handler, caught = _signal.getsignal(_signal.SIGINT), list[int]()
+        if not callable(handler) or threading.current_thread() is not threading.main_thread():
+            return function(*args)
 
-    restoring(guarded, functools.partial(signal.signal, signal.SIGINT, handler))
-    if caught:
-        handler(signal.SIGINT, None)
+        def guarded() -> Any:
+            _signal.signal(_signal.SIGINT, lambda number, at: handler(number, at) if caught else caught.append(number))
+            return function(*args)
+
+        result = restoring(guarded, functools.partial(_signal.signal, _signal.SIGINT, handler))
+        if caught:
+            handler(_signal.SIGINT, None)
+        return result
+
+    return call

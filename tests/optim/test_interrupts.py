@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tbe_inductor as tbe
 from tbe_inductor.runtime import cache
-from tbe_inductor.runtime.commit import uninterrupted
+from tbe_inductor.runtime.commit import uninterruptible
 
 OFFSETS, PACKAGE = torch.arange(3), str(Path(tbe.__file__).parent)
 # These only describe launches, and have most of the lines.
@@ -113,6 +113,6 @@ def test_an_interrupt_at_any_line(build, monkeypatch):
 def test_ctrl_c_waits_for_launches_that_are_python():
     handler, done = signal.getsignal(signal.SIGINT), []
     with pytest.raises(KeyboardInterrupt):
-        uninterrupted(lambda: (signal.raise_signal(signal.SIGINT), done.append(True)))
+        uninterruptible(lambda: (signal.raise_signal(signal.SIGINT), done.append(True)))()
     assert done
     assert signal.getsignal(signal.SIGINT) is handler
