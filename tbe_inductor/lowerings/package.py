@@ -1,6 +1,6 @@
 """Checks and errors under Inductor's C++ wrapper. In an AOT package they run where this library is not installed."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import sympy
@@ -36,18 +36,14 @@ def admit(launcher: GraphLauncher, spec: Spec, sources: Sequence[Any], row_maps:
     return list(map(aot.replaceable, sources, row_maps))
 
 
-def decorate_graph(device: torch.device, decorator: Callable[..., Any]) -> None:
-    """Under either wrapper, has each call of the graph go through `decorator`."""
+def take_turns(launcher: GraphLauncher) -> None:
+    """Under either wrapper, has the graph wait for other threads that use a cache."""
 
     def write(wrapper: Any, _: object) -> None:
         root = codegen.root_of(wrapper)
-        codegen.define_once(root, "tbe_decorator", decorator.__name__, lambda _: aot.decorate_call(root, decorator))
+        codegen.define_once(root, "tbe_turns", "", lambda _: aot.decorate_call(root, cache.taking_turns))
 
-    codegen.Statement(device, write).is_kept = True
-
-
-def take_turns(launcher: GraphLauncher) -> None:
-    decorate_graph(launcher.device, cache.taking_turns)
+    codegen.Statement(launcher.device, write).is_kept = True
 
 
 def write_checks(

@@ -17,8 +17,7 @@ from ..ops import held, training
 from ..ops.owners import encode_dtypes
 from ..ops.training import TracedStep
 from ..rules import Rule
-from ..runtime.commit import uninterruptible
-from . import checks, package
+from . import checks
 from .held import Terms
 from .launcher import GraphLauncher, Notes
 from .ops import lowers
@@ -48,7 +47,6 @@ def _(
     handle: Any, weights: list[Any], state: list[Any], seeds: list[Any], grads: list[Any], hypers: Any, text: str
 ) -> None:
     step, gradients = TracedStep.parse(text), Notes.of_graph().gradients.pop(V.graph.current_node, [])
-    package.decorate_graph(hypers.get_device(), uninterruptible)
     targets, sweeps, tensors, remaining_seeds = {}, [], iter(state), iter(seeds)
     for table, weight in zip(step.tables, weights, strict=True):
         rule, count = Rule.by_key[table.rule], next(tensors) if table.is_counted else None

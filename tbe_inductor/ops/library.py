@@ -151,6 +151,7 @@ def _eager_table_grads(spec: Spec, batch: Batch, grad: Tensor, dtypes: str) -> l
 
 def _open_caches(spec_text: str, weights: Sequence[Tensor], device: torch.device, is_aligned: bool) -> list[Tensor]:
     spec = Spec.parse(spec_text)
+    device = torch.device("cpu") if device.type == "cpu" else device  # the C++ wrapper gives it an index
     for i in spec.hosted if is_aligned and device.type != "cpu" else ():
         if weights[i].data_ptr() % 16:
             raise ShapeError(

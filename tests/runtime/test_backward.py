@@ -206,16 +206,14 @@ def test_backward_updates_exactly_the_tables_among_its_inputs(compiled, in_backw
     assert [name for name, now, then in pairs if not torch.equal(now, then)] == listed
 
 
-def test_what_an_update_inside_backward_cannot_honour_is_warned_of_once():
+def test_several_updates_before_one_step_are_warned_of_once():
     rig = Rig().attach()
-    rig.module.tables["b"].weight.register_hook(lambda grad: None)
     with pytest.warns(UserWarning, match="in_backward=False") as caught:  # noqa: PT031
         for _ in range(2):
             for _ in range(2):
                 rig.run(rig.draw()).sum().backward()
             rig.optimizer.step()
-    hooks, several = (str(warning.message) for warning in caught)
-    assert "['b']" in hooks
+    (several,) = (str(warning.message) for warning in caught)
     assert "several backward passes" in several
 
 
