@@ -166,7 +166,7 @@ def hold(
     ]
 
 
-def is_compiled(grad: Tensor) -> bool:
+def is_compiled(grad: Tensor | None) -> bool:
     """Whether a compiled backward may have made part of it."""
     return isinstance(grad, HeldGradient) and any(part.call.is_compiled for part in grad.content.parts)
 

@@ -70,7 +70,7 @@ class Place:
         orphan = Orphan(table.name, _compat.own_parameters(table), placement, table.is_sparse)
         replace = functools.partial(_replace, weakref.ref(self), position, orphan)
         if isinstance(table, StockTable):
-            return StockTable(weakref.proxy(table.module, replace), table.name)
+            return StockTable(weakref.proxy(table.module, replace), table.name)  # type: ignore[arg-type]
         return weakref.proxy(table, replace)
 
     def __getstate__(self) -> dict[str, Any]:

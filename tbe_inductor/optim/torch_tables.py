@@ -82,7 +82,7 @@ class TorchTables:
         return self._optimizer()
 
     def privately(self, work: Callable[[], None]) -> None:
-        steps = [functools.partial(setattr, self, "is_private", True), work]
+        steps: list[Callable[[], None]] = [functools.partial(setattr, self, "is_private", True), work]
         restoring(functools.partial(at_once, steps), functools.partial(setattr, self, "is_private", self.is_private))
 
     @torch.compiler.disable
