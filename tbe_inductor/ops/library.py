@@ -151,13 +151,14 @@ def _eager_table_grads(spec: Spec, batch: Batch, grad: Tensor, dtypes: str) -> l
 
 def _open_caches(spec_text: str, weights: Sequence[Tensor], device: torch.device, is_aligned: bool) -> list[Tensor]:
     spec = Spec.parse(spec_text)
+    device = torch.device("cpu") if device.type == "cpu" else device  # the C++ wrapper gives it an index
     for i in spec.hosted if is_aligned and device.type != "cpu" else ():
         if weights[i].data_ptr() % 16:
             raise ShapeError(
                 f"Table {spec.tables[i].name!r} must start at a multiple of 16 bytes. Call .clone() on it."
             )
     caches = cache.reach_host(spec, weights, device)
-    cache.in_turn(caches.values(), lambda: None)
+    cache.open_for_graph(caches.values())
     return [own.record for own in caches.values()] or [torch.empty(0, dtype=torch.int64, device=device)]
 
 
