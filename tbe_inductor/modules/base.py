@@ -60,7 +60,7 @@ class Lookup(nn.Module):
     def table_weights(self) -> list[Tensor]:
         """The `[rows, dim]` tensor of each table. Write to them in place, under `torch.no_grad()`.
 
-        Caches are written back and emptied first. A cached table's values are then current until the next lookup.
+        Caches are emptied first, so that they hide no write.
         """
         for table in _compat.submodules(self.tables).values():
             table.write_back(empty=True)

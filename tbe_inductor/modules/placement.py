@@ -17,7 +17,7 @@ _tables = {is_cached: weakref.WeakValueDictionary[int, nn.Module]() for is_cache
 
 
 class PlacedTable(nn.Module):
-    """Keeps `weight` on the host when the module moves, and makes it current before torch reads or writes it."""
+    """Keeps `weight` on the host when the module moves, and waits for the GPU before torch reads or writes it."""
 
     weight: Tensor
     placement = "device"
@@ -35,7 +35,7 @@ class PlacedTable(nn.Module):
     def write_back(self, empty: bool = False) -> None:
         """Lets the host read `weight`; with `empty`, write it too."""
         if self.placement != "device":
-            cache.write_back(self.weight, empty)
+            cache.hand_to_host(self.weight, empty)
 
     def extra_repr(self) -> str:
         return "" if self.placement == "device" else f", placement={self.placement!r}"
@@ -63,6 +63,7 @@ class PlacedTable(nn.Module):
         example = convert(torch.empty(0, dtype=self.weight.dtype, device=self.device))
         if example.device != self.device:
             cache.drop(self.weight)
+            cache.outdate_plans()  # rowwise state has to follow
         self._device, weight = example.device, self.weight
 
         def stay(tensor: Tensor) -> Tensor:

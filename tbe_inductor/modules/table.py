@@ -70,7 +70,7 @@ class EmbeddingTable(PlacedTable):
     def named_modules(self, *args: Any, **kwargs: Any) -> Any:
         """`parameters()` of any model comes this way, for an EMA or an export. No optimizer of ours needs it."""
         if self.placement == "cached" and not torch.compiler.is_dynamo_compiling() and self.own.weight is not None:
-            cache.write_back(self.own.weight, empty=self.owner is None)  # an EMA's copy is written through `.data`
+            cache.hand_to_host(self.own.weight, self.owner is None)  # an EMA's copy is written through `.data`
         return super().named_modules(*args, **kwargs)
 
     def current_weight(self) -> Tensor:

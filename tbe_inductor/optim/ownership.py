@@ -41,7 +41,7 @@ class Orphan:
         """Nothing looks it up any more."""
 
     def __getstate__(self) -> dict[str, Any]:
-        cache.write_back(self.weight)
+        cache.hand_to_host(self.weight)
         return vars(self)
 
 
@@ -113,6 +113,11 @@ class TableBinding(Place):
         return TableSpec(self.name, self.weight.shape[0], self.weight.shape[1], "sum", None, placement=placement)
 
     @property
+    def device(self) -> torch.device:
+        """Where the table is looked up."""
+        return getattr(self.tables[0], "device", self.weight.device)
+
+    @property
     def tables_of_optimizer(self) -> Any:
         return self.optimizer._tables
 
@@ -131,7 +136,8 @@ class TableBinding(Place):
             optimizer.state[weight] = optimizer.state.pop(self.weight, {})
             self.weight = weight
         state = optimizer.state[weight]
-        if "step" not in state or state["step"].device != weight.device:
+        elsewhere = {tensor.device for tensor in state.values()} - {weight.device, self.device}
+        if "step" not in state or state["step"].device != weight.device or elsewhere:
             self._place(state)
         return state
 
@@ -142,7 +148,9 @@ class TableBinding(Place):
         placed = {}
         shapes.update({name: (rows,) if rowwise else (rows, dim) for name, rowwise in self.optimizer._declared_state})
         for name, shape in shapes.items():
-            old, new = state.get(name), empty_table(shape, torch.float32 if shape else torch.int64, self.weight.device)
+            # A GPU would cross the bus twice for the 4 bytes of a host table's rowwise state.
+            device = self.device if len(shape) == 1 else self.weight.device
+            old, new = state.get(name), empty_table(shape, torch.float32 if shape else torch.int64, device)
             placed[name] = new.zero_() if old is None or old.is_meta else new.copy_(old)
         state.update(placed)
 

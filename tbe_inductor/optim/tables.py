@@ -231,7 +231,7 @@ class OptimizerTables:
                     'seen. Use placement="host" or "device" for a table that is also used densely.'
                 )
             held.warn_if_dense(binding.spec, grad, is_by_rows=True)
-            found.append((number, binding.spec, getattr(table, "device", table.weight.device), grad))
+            found.append((number, binding.spec, binding.device, grad))
         return held.gradients_of(found)
 
     def apply(self, numbers: Sequence[int], grads: Sequence[Tensor], hypers: Tensor) -> None:
@@ -342,7 +342,7 @@ class OptimizerTables:
         for binding in self.bindings:
             state, number, text = binding.state(), binding.number, self._describe(binding, shapes)
             rule, weight = self.rule(shapes[binding.group], binding.weight), binding.weight
-            _check_state(binding.name, weight, state, rule)
+            _check_state(binding, state, rule)
             for table in binding.tables:
                 if table.owner is binding and table.owner_text != text:  # the group or the dtype has changed
                     self._attach(table, binding, text)
@@ -357,12 +357,14 @@ class OptimizerTables:
         self._snapshot, self._guard = self._take_snapshot(shapes, weights), _compat.tensor_guard(weights)
 
 
-def _check_state(name: str, weight: Tensor, state: dict[str, Tensor], rule: Rule) -> None:
+def _check_state(binding: TableBinding, state: dict[str, Tensor], rule: Rule) -> None:
+    name, weight = binding.name, binding.weight
     expected = [("step", torch.int64, weight.shape[:0])]
     expected += [(key, torch.float32, weight.shape[:1] if rowwise else weight.shape) for key, rowwise in rule.state]
     for key, dtype, shape in expected:
         tensor = state[key]
-        if (tensor.dtype, tensor.shape, tensor.device) != (dtype, shape, weight.device) or not tensor.is_contiguous():
+        is_within_reach = tensor.device in (weight.device, binding.device)
+        if (tensor.dtype, tensor.shape) != (dtype, shape) or not is_within_reach or not tensor.is_contiguous():
             raise ShapeError(
                 f"The optimizer's state {key!r} of table {name!r} must be a contiguous {dtype_name(dtype)} tensor of "
                 f"shape {tuple(shape)} on {weight.device}. Write to it in place, or use load_state_dict()."

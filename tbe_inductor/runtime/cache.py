@@ -1,7 +1,8 @@
 """The device's cache of a table that is in host memory.
 
-Kernels probe a cache whenever they read or update a row, so its contents decide where a row is and never what it is.
-A graph therefore need not know of it. It belongs to the table's memory, and is made at the first lookup.
+Kernels probe a cache whenever they read a row, and an update writes both the copy and the table. So its contents
+decide where a row is read, and never what it is. A graph therefore need not know of it. It belongs to the table's
+memory, and is made at the first lookup.
 """
 
 import functools
@@ -39,13 +40,13 @@ class RowCache:
     def __init__(self, table: TableSpec, weight: Tensor, device: torch.device) -> None:
         slots = max(1, math.ceil(round(table.cache * len(weight), 6)))
         sets = -(-slots // WAYS)
-        self.name, self.version, self.dirty = table.name, _compat.version(weight), False
+        self.version = _compat.version(weight)
         self.tags = torch.full((sets, WAYS), -1, dtype=torch.int32, device=device)
         self.ranks = torch.zeros_like(self.tags, dtype=torch.int64)
         self.counts = self.tags.new_zeros(len(weight) if table.cache_policy == "lfu" else 0)
         self.copies = self.tags.new_empty(sets, slots // sets, weight.shape[1], dtype=weight.dtype)
         addresses = map(Tensor.data_ptr, (self.tags, self.ranks, self.counts, self.copies))
-        record = (sets, slots // sets, self.copies[0, 0].nbytes, *addresses, False, 0, 0, 0, 0)
+        record = (sets, slots // sets, self.copies[0, 0].nbytes, *addresses, 0, 0, 0, 0)
         self.record = torch.tensor(CacheRecord._make(record), dtype=torch.int64, device=device)
         self.address = self.record.data_ptr()
         self.last_use: Any = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
@@ -57,36 +58,11 @@ class RowCache:
     def follow(self, weight: Tensor) -> None:
         """Empties the cache if the table has been written to behind its back."""
         with _lock:
-            if _compat.version(weight) == self.version:
-                return
-            conflict = self.dirty
-            in_turn([self], lambda: self.flush(weight, empty=True))
-        if conflict:
-            raise UsageError(
-                f"Table {self.name!r} was written to while its cache held updated rows, which have now been written "
-                "back over it. Call table_weights() after the last lookup, and repeat the write."
-            )
+            if _compat.version(weight) != self.version:
+                self.empty(weight)
 
-    def mark_dirty(self, dirty: bool = True) -> None:
-        """Until the next flush, an evicted row is written back."""
-        if dirty != self.dirty:
-            # In this order an interrupt leaves the device writing back rows that it need not, and no worse.
-            self.dirty = False
-            self.record[CacheRecord._fields.index("dirty")].fill_(dirty)
-            self.dirty = dirty
-
-    def flush(self, weight: Tensor, empty: bool) -> None:
-        wait_for_gpu(weight)
-        if self.dirty:
-            step = max(1, (1 << 22) // self.copies[0].numel())
-            for tags, copies in zip(self.tags.split(step), self.copies.split(step), strict=True):
-                rows = tags[:, : copies.shape[1]]
-                # The table's values do not change, so its version must not.
-                weight.data[rows[rows != -1].cpu().long() & 0xFFFFFFFF] = copies[rows != -1].cpu()
-            self.mark_dirty(False)
-        if empty:
-            self.ranks.zero_()
-            self.tags.fill_(-1)
+    def empty(self, weight: Tensor) -> None:
+        in_turn([self], lambda: (self.ranks.zero_(), self.tags.fill_(-1)))
         self.version = _compat.version(weight)
 
 
@@ -106,7 +82,7 @@ def of(table: TableSpec, weight: Tensor, device: torch.device) -> RowCache:
         if isinstance(weight, nn.Parameter):
             _watch_fused_optimizers()
         # `.half().float()` frees the table, and its cache, and may then get the same address for the new one.
-        weakref.finalize(weight.untyped_storage(), _note_drop).atexit = False
+        weakref.finalize(weight.untyped_storage(), outdate_plans).atexit = False
         return _caches.setdefault(weight.untyped_storage(), {}).setdefault(
             _key(weight), RowCache(table, weight, device)
         )
@@ -167,25 +143,25 @@ def taking_turns(graph: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def write_back(weight: Tensor, empty: bool = False) -> None:
-    """Makes a table in host memory current, for the host to read or, with `empty`, to write."""
+def hand_to_host(weight: Tensor, to_write: bool = False) -> None:
+    """Waits for the kernels that may be using a table in host memory, and empties its cache if it is to be written."""
     if torch.compiler.is_dynamo_compiling():
-        raise UsageError("A table in host memory cannot be made current inside a compiled graph. Read it outside.")
-    if cache := find(weight):
-        with _lock:
-            cache.follow(weight)
-            in_turn([cache], lambda: cache.flush(weight, empty))
-    elif _is_real(weight):
+        raise UsageError(
+            "A table in host memory cannot be read whole inside a compiled graph. Read it outside."
+        )
+    if _is_real(weight):
         wait_for_gpu(weight)
+    if to_write and (cache := find(weight)):
+        cache.empty(weight)
 
 
 def drop(weight: Tensor) -> None:
     """Gives the cache's memory back."""
     with _lock:
         if find(weight):
-            write_back(weight)
+            hand_to_host(weight)
             del _caches[weight.untyped_storage()][_key(weight)]
-            _note_drop()
+            outdate_plans()
 
 
 def overwrite(weight: Tensor, rows: Tensor, values: Tensor) -> None:
@@ -193,7 +169,9 @@ def overwrite(weight: Tensor, rows: Tensor, values: Tensor) -> None:
     cache = find(weight)
 
     def write() -> None:
-        write_back(weight)
+        hand_to_host(weight)
+        if cache:
+            cache.follow(weight)
         weight[rows] = values
         if cache:
             cache.version, wanted = _compat.version(weight), rows.to(cache.tags.device)
@@ -204,7 +182,7 @@ def overwrite(weight: Tensor, rows: Tensor, values: Tensor) -> None:
     in_turn([cache] if cache else [], write)
 
 
-def _note_drop() -> None:
+def outdate_plans() -> None:
     RowCache.dropped += 1
 
 

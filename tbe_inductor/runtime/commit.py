@@ -84,7 +84,6 @@ class Commit:
         writes = collections.Counter(map(id, self.changed)) if self.caches else {}
         for own, weight in self.caches.items():
             own.follow(weight)
-            own.mark_dirty()
             version = 0 if weight.is_inference() else own.version + writes[id(weight)]
             calls.append(functools.partial(setattr, own, "version", version))
         at_once([*calls, *self.calls])

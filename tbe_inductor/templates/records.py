@@ -36,7 +36,6 @@ class CacheRecord(NamedTuple):
     ranks: int  # of each way's int64 claim to stay: when it was last used, or how often; 0 if it is free
     counts: int  # of each stored row's int32 number of uses; 0 under LRU
     copies: int  # of the rows
-    dirty: int  # whether any of those may be newer than the table's
     clock: int  # advances at every admission
     hits: int
     misses: int

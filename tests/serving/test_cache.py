@@ -17,7 +17,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import tbe_inductor as tbe
 from benchmarks.serving import hit_rates
 from benchmarks.workloads import Workload
-from tbe_inductor.errors import ConfigError, IdError, OffsetsError, UsageError
+from tbe_inductor.errors import ConfigError, IdError, OffsetsError
 from tbe_inductor.runtime import cache
 
 from ..rig import FEATURES, TABLES, Rig, assert_close, assert_same_bits
@@ -192,6 +192,7 @@ def trained():
 @pytest.mark.parametrize(
     "reader",
     [
+        lambda module: module.tables["a"].weight,
         lambda module: module.table_weights()[0],
         lambda module: torch.nn.Sequential(module).state_dict()["0.tables.a.weight"],
         lambda module: next(torch.nn.Sequential(module).parameters()),
@@ -201,22 +202,22 @@ def trained():
         lambda module: module.double().float().tables["a"].weight,
         lambda module: tbe.quantize(module, "fp32").table_weights()[0],
     ],
-    ids=["table_weights", "state_dict", "parameters", "export", "deepcopy", "optimizer", "to", "quantize"],
+    ids=["weight", "table_weights", "state_dict", "parameters", "export", "deepcopy", "optimizer", "to", "quantize"],
 )
 def test_whoever_reads_a_table_whole_gets_current_values(reader):
     rig, expected = trained()
-    assert not rig.module.tables["a"].weight.equal(expected)
     assert_same_bits(reader(rig.module).detach(), expected)
 
 
 @pytest.mark.parametrize(
     "writer",
     [
+        lambda module: module.tables["a"].weight.detach().zero_(),
         lambda module: module.table_weights()[0].data.zero_(),
         lambda module: module.state_dict()["tables.a.weight"].zero_(),
         lambda module: module.load_state_dict({k: torch.zeros_like(p) for k, p in module.named_parameters()}),
     ],
-    ids=["table_weights", "state_dict", "load_state_dict"],
+    ids=["weight", "table_weights", "state_dict", "load_state_dict"],
 )
 def test_a_write_is_not_hidden_by_the_cache(writer):
     rig, _ = trained()
@@ -224,13 +225,11 @@ def test_a_write_is_not_hidden_by_the_cache(writer):
     assert not rig.run(read(rig, 1, 2)).any()
 
 
-def test_a_write_behind_a_dirty_cache_is_reported_and_no_update_is_lost():
-    rig, expected = trained()
-    with torch.no_grad():
-        rig.module.tables["a"].weight.zero_()
-    with pytest.raises(UsageError, match="Table 'a' was written to while its cache held updated rows"):
-        rig.run(read(rig, 1))
-    assert_same_bits(rig.run(read(rig, 1))[0, :12], expected[1])
+def test_a_host_tables_rowwise_state_is_where_it_is_looked_up(monkeypatch):
+    bags = tbe.EmbeddingBags([tbe.Table(9, 4, placement="host")])
+    monkeypatch.setattr(type(bags.tables["0"]), "device", torch.device("meta"))  # stands in for a GPU
+    (state,) = tbe.optim.PartialRowwiseAdam(bags).state.values()
+    assert {tensor.dim(): tensor.device.type for tensor in state.values()} == {0: "cpu", 1: "meta", 2: "cpu"}
 
 
 @pytest.mark.parametrize("options", [{}, {"fused": True}])
