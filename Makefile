@@ -4,7 +4,7 @@ VENV ?= .venv
 TORCH ?= torch>=2.11,<2.15
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-oldest test-recbole benchmark benchmark-sharded gpu compiler
+.PHONY: demo quick test accept test-oldest test-recbole benchmark benchmark-sharded gpu compiler
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m tbe_inductor demo
@@ -14,6 +14,17 @@ test: $(VENV)/.installed-test $(VENV)/.installed-torchrec
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -n 2 --dist loadfile
+
+# The eager C++ path, the patterns and the rules of the house.
+quick: $(VENV)/.installed-test
+	$(BIN)/ruff check .
+	$(BIN)/pytest -n 2 --dist loadfile -k 'not compile and not interpreter and not inductors' \
+		tests/test_package.py tests/meta tests/optim/test_builtin.py tests/runtime/test_bounds.py \
+		tests/runtime/test_lookups.py tests/patterns/test_idioms.py tests/templates/test_snapshots.py
+
+accept: $(VENV)/.installed-test
+	EXPECTTEST_ACCEPT=1 $(BIN)/pytest tests/test_expectations.py tests/templates/test_snapshots.py
+	EXPECTTEST_ACCEPT=1 $(BIN)/pytest tests/test_docs.py -k api
 
 # The suite on the oldest torch that is supported, without TorchRec and FBGEMM.
 # Lint and types are checked against the newest only.

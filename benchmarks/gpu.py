@@ -198,7 +198,7 @@ def timed_targets(records: list[dict[str, Any]], workloads: dict[str, Workload])
 
 def main() -> None:
     start, parser = time.time(), argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
-    parser.add_argument("--toy", action="store_true", help="rehearse in Triton's interpreter; no target is judged")
+    parser.add_argument("--toy", action="store_true", help="a dry run in Triton's interpreter; no target is judged")
     parser.add_argument("--json", type=Path, default=Path("gpu-results.json"), help="where to write the results")
     parser.add_argument("--measure-until", type=float, help=argparse.SUPPRESS)  # the child that measures
     args = parser.parse_args()
@@ -209,7 +209,7 @@ def main() -> None:
     if args.toy:
         os.environ.update(TBE_BACKEND="triton", TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
     elif not torch.cuda.is_available():
-        raise SystemExit("No GPU was found, so nothing was run. --toy rehearses this command in Triton's interpreter.")
+        raise SystemExit("No GPU was found, so nothing was run. --toy is a dry run, in Triton's interpreter.")
 
     print("Tests", flush=True)
     tests_passed, outcomes = run_tests(start + TESTS_END, args.toy)

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import mmap
 import os
 import threading
@@ -18,6 +19,7 @@ _HUGE_PAGE = 2 << 20
 _FEW_PAGES = 64 << 10
 _MADV_COLLAPSE = 25
 _PORTABLE_MAPPED = 3  # cudaHostRegisterPortable | cudaHostRegisterMapped
+_libc = functools.cache(lambda: ctypes.CDLL(None))
 
 
 class _Pinned(NamedTuple):
@@ -122,8 +124,17 @@ def gather_pages(table: Tensor) -> None:
         _advise(table, _MADV_COLLAPSE)
 
 
+def is_worth_huge_pages(size: int, device: torch.device) -> bool:
+    return size >= 2 * _HUGE_PAGE and device.type == "cpu" and hasattr(mmap, "MADV_HUGEPAGE")
+
+
+def ask_for_huge_pages(tensor: Tensor) -> None:
+    """For a dense gradient that is yet to be written. Faulting small pages in takes longer than computing it."""
+    _advise(tensor, mmap.MADV_HUGEPAGE)
+
+
 def _advise(tensor: Tensor, advice: int) -> None:
     """It is only advice, so a refusal changes nothing."""
     skipped = -tensor.data_ptr() % _HUGE_PAGE
     start, length = tensor.data_ptr() + skipped, (tensor.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
-    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), advice)
+    _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), advice)

@@ -1,12 +1,19 @@
 """The rules of the house, and the package's edges."""
 
 import ast
+import graphlib
+import importlib
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
+from torch._inductor import ir
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+from torch._inductor.graph import GraphLowering
 
 import tbe_inductor as tbe
 from tbe_inductor import _compat
@@ -35,17 +42,74 @@ def test_a_layer_imports_only_from_the_layers_before_it():
                     assert LAYERS.index(layer) < LAYERS.index(parts[0]), f"{path} imports {name}"
 
 
-def test_only_compat_touches_private_torch_and_nothing_imports_triton():
+def test_no_modules_import_one_another():
+    imports = {}
     for path, parts, nodes in sources():
-        names = [ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute)]
-        names += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-        names += [
-            f"{n.module}.{a.name}" for n in nodes if isinstance(n, ast.ImportFrom) and not n.level for a in n.names
+        own = imports[path] = set()
+        for node in (node for node in nodes if isinstance(node, ast.ImportFrom) and node.level):
+            base = PACKAGE.joinpath(*parts[: len(parts) - node.level], *(node.module or "").split("."))
+            for alias in node.names:
+                files = (base / f"{alias.name}.py", base / alias.name / "__init__.py", base / "__init__.py")
+                own.add(next((file for file in files if file.exists()), base.with_suffix(".py")))
+    graphlib.TopologicalSorter(imports).prepare()
+
+
+def private_uses(source):
+    """What the text names of torch's private modules, of its classes' private attributes, and of Inductor's objects."""
+    module = torch.nn.Linear(1, 1)
+    public_objects = module, module.weight, torch.optim.SGD(module.parameters())
+    private = {name for own in public_objects for name in dir(own) if re.match("_[a-z]", name)}
+    inductors = {*dir(ir.Buffer), *dir(PythonWrapperCodegen), *dir(GraphLowering)}
+    private |= {name for name in inductors if re.match("(get|maybe|codegen|generate|define)_|writeline", name)}
+    private -= {name for name in dir(module) if not name.startswith("_")}
+    found = []
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Attribute):
+            name, owner = ast.unparse(node), ast.unparse(node.value)
+            is_op = owner.endswith("aten")
+            is_own = owner in ("self", "super()", "cls", "nn.Module")
+            found += [name] * (name.startswith("torch.") and "._" in name and not is_op)
+            found += [name] * (node.attr in private and not is_op and not is_own)
+        elif isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
+            names = [f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names]
+            found += [name for name in names if name.startswith("torch.") and "._" in name]
+    return found
+
+
+def test_only_compat_touches_private_torch():
+    for sample in ("from torch import _C", "torch._C.x", "tensor._version", "layer._buffers", "buffer.get_name()"):
+        assert private_uses(sample)
+    assert not {
+        str(path): uses
+        for path, parts, _ in sources()
+        if parts[0] != "_compat"
+        if (uses := private_uses(path.read_text()))
+    }
+
+
+def test_compat_hands_out_none_of_torchs_modules_or_state():
+    for path, _, nodes in sources():
+        names = [
+            ((node.module or "").removeprefix("_compat"), alias.name)
+            for node in nodes
+            if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("_compat")
+            for alias in node.names
         ]
+        for node in (node for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name)):
+            owner = node.value.id
+            names += [("", node.attr)] if owner == "_compat" else [(f".{owner}", node.attr)] * (("", owner) in names)
+        for inner, name in names:
+            found = getattr(importlib.import_module(f"tbe_inductor._compat{inner}"), name, None)
+            is_ours = getattr(found, "__name__", "").startswith("tbe_inductor")
+            assert is_ours or callable(found) or isinstance(found, str), f"{path} takes {name}"
+
+
+def test_nothing_imports_triton():
+    for path, parts, nodes in sources():
+        names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+        names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
         if parts != ("review", "offline"):  # which imports it only when asked to compile for a GPU
             assert not [name for name in names if name.startswith("triton")], path
-        if parts[0] != "_compat":
-            assert not [name for name in names if name.startswith("torch.") and "._" in name], path
 
 
 def test_an_older_torch_is_refused_and_a_newer_one_warns():

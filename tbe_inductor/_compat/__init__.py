@@ -5,6 +5,7 @@ import operator
 import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -25,28 +26,20 @@ check_torch_version(torch.__version__)
 
 # ruff: noqa: E402
 from torch._decomp import get_decompositions
-from torch._dynamo.convert_frame import compile_lock
-from torch._inductor import config, cpp_builder, ir, lowering
+from torch._dynamo import convert_frame
+from torch._inductor import config, cpp_builder
 from torch._inductor.codecache import CppPythonBindingsCodeCache, PyCodeCache
-from torch._inductor.codegen.wrapper import pexpr
 from torch._inductor.exc import CppCompileError, InvalidCxxCompiler
-from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.autograd import forward_ad
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-from torch.utils import _pytree as pytree
+from torch.utils import _pytree
 
 __all__ = [
     "CppCompileError",
     "DataDependentOutputException",
     "InvalidCxxCompiler",
-    "V",
-    "compile_lock",
     "get_decompositions",
-    "ir",
-    "lowering",
-    "pexpr",
-    "pytree",
 ]
 
 DUAL_LEVEL = "torch.autograd.forward_ad._current_level"
@@ -67,6 +60,19 @@ dict_version = torch._C._dynamo.guards.dict_version  # changes with the dict, an
 find_cpp_compiler = cpp_builder.get_cpp_compiler
 load_cpp = CppPythonBindingsCodeCache.load_pybinding
 load_python = PyCodeCache.load
+
+
+def compile_lock() -> AbstractContextManager[Any]:
+    return convert_frame.compile_lock
+
+
+def leaves(tree: Any) -> list[Any]:
+    return _pytree.tree_leaves(tree)
+
+
+def map_leaves(chosen: Any, function: Callable[[Any], Any], tree: Any) -> Any:
+    """`chosen` is a type or a predicate."""
+    return _pytree.tree_map_only(chosen, function, tree)
 
 
 def environment_reader(name: str) -> Callable[[], object]:

@@ -64,6 +64,31 @@ def root_of(wrapper: Any) -> Any:
     return wrapper
 
 
+def write_line(wrapper: Any, line: str) -> None:
+    wrapper.writeline(line)
+
+
+def write_at_entry(wrapper: Any, line: str) -> None:
+    """First in the whole graph's call, and so outside any CUDA graph."""
+    root_of(wrapper).lines.insert(0, line)
+
+
+def write_header(wrapper: Any, text: str) -> None:
+    root_of(wrapper).header.splice(text)
+
+
+def write_import(wrapper: Any, line: str) -> None:
+    root_of(wrapper).add_import_once(line)
+
+
+def define_cpp_kernel(wrapper: Any, name: str, text: str, declaration: str | None = None) -> None:
+    wrapper.define_kernel(name, text, gpu=False, cpp_definition=declaration)
+
+
+def call_cpp_kernel(wrapper: Any, name: str, arguments: Sequence[str], types: Sequence[str], device: Any) -> None:
+    wrapper.generate_kernel_call(name, arguments, device=device, triton=False, arg_types=types)
+
+
 def name_for(kind: str, identity: str) -> str:
     return f"{kind}_{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
 
@@ -83,8 +108,9 @@ def with_bases(name: str) -> set[str]:
     return {name}.union(*map(with_bases, buffer.get_inputs_that_alias_output() if buffer else ()))
 
 
-def mutation(node: Any, written: Any) -> Any:
-    return ir.MutationOutput(ir.NoneLayout(device=written.get_device()), in_memory(written), node)
+def mark_written(node: Any, buffers: Iterable[Any]) -> None:
+    layouts = ((ir.NoneLayout(device=buffer.get_device()), buffer) for buffer in _distinct(buffers))
+    node.mutation_outputs = [*node.mutation_outputs, *(ir.MutationOutput(*own, node) for own in layouts)]
 
 
 def replace_lowering(node: torch.fx.Node, function: Callable[..., Any]) -> None:
@@ -128,7 +154,7 @@ class Statement(ir.ExternKernel):
         self.writers, self.is_kept = [write], False
         self.name = V.graph.register_buffer(self)
         V.graph.register_operation(self)
-        self.mutation_outputs = [mutation(self, buffer) for buffer in _distinct(written)]
+        mark_written(self, written)
 
     def should_allocate(self) -> bool:
         return not isinstance(self.layout, ir.NoneLayout)

@@ -7,7 +7,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .. import meta
-from .._compat import DUAL_LEVEL, V, codegen
+from .._compat import DUAL_LEVEL, codegen, inductor
 from ..meta import Batch
 from ..runtime import bounds
 from ..spec import Spec
@@ -28,23 +28,23 @@ def check_sizes(launcher: GraphLauncher, spec: Spec, batch: Batch, example: Batc
 
     meta.check_sizes(spec, *example.sizes(), known=note)
     *sizes, batch_sizes = batch.sizes()
-    vectors = [codegen.in_memory(vector) for vector in batch[:3] if vector is not None and V.graph.cpp_wrapper]
+    vectors = [codegen.in_memory(vector) for vector in batch[:3] if vector is not None and inductor.has_cpp_wrapper()]
 
     def write(wrapper: Any, node: Any) -> None:
-        if V.graph.cpp_wrapper:
+        if inductor.has_cpp_wrapper():
             package.write_checks(wrapper, spec, vectors, batch_sizes, example, stored)
         else:
             _refuse_tangents(wrapper)
-        if conditions and not V.graph.cpp_wrapper:
+        if conditions and not inductor.has_cpp_wrapper():
             listed = "None" if batch_sizes is None else f"[{', '.join(map(codegen.expression, batch_sizes))}]"
             arguments = ", ".join([_spec(wrapper, spec), *map(codegen.expression, sizes), listed])
             test = " or ".join(f"({codegen.expression(condition)})" for condition in conditions)
-            wrapper.writeline(f"if {test}: {_module(wrapper, 'meta')}.check_sizes({arguments})")
+            codegen.write_line(wrapper, f"if {test}: {_module(wrapper, 'meta')}.check_sizes({arguments})")
         if launcher.backend == "triton":
             launcher.write_fill(wrapper, node, 0)
 
     layout = launcher.layout([len(BoundsErrors._fields)], torch.int64)
-    inputs = [*vectors, *stored] if V.graph.cpp_wrapper else []
+    inputs = [*vectors, *stored] if inductor.has_cpp_wrapper() else []
     errors = codegen.Statement(launcher.device, write, inputs, [*sizes, *(batch_sizes or ())], layout=layout)
     launcher.after.append(errors)
     return errors
@@ -52,31 +52,31 @@ def check_sizes(launcher: GraphLauncher, spec: Spec, batch: Batch, example: Batc
 
 def report(launcher: GraphLauncher, spec: Spec, errors: Any, features: Any, first_table: Any) -> None:
     """Follows a kernel that is the first to see its batch."""
-    if V.graph.cpp_wrapper:
+    if inductor.has_cpp_wrapper():
         launcher.then(lambda wrapper, _: package.write_report(wrapper, spec, errors, first_table), [errors, features])
     elif bounds.is_asynchronous(launcher.device):
         _log(launcher, spec, errors, features)
     else:
-        found, table = f"{errors.get_name()}.tolist()", codegen.in_memory(first_table)
+        found, table = f"{inductor.name_of(errors)}.tolist()", codegen.in_memory(first_table)
 
         def write(wrapper: Any, _: object) -> None:
-            call = f"report({_spec(wrapper, spec)}, {found}, {table.codegen_reference()})"
-            wrapper.writeline(f"if any({found}): {_module(wrapper, 'bounds')}.{call}")
+            call = f"report({_spec(wrapper, spec)}, {found}, {inductor.reference(table)})"
+            codegen.write_line(wrapper, f"if any({found}): {_module(wrapper, 'bounds')}.{call}")
 
         launcher.then(write, [errors, features, table])
-    Notes.of_graph().checked.append(errors)
+    Notes.of_graph().bounds_errors.append(errors)
 
 
 def check_ids(launcher: GraphLauncher, spec: Spec, any_outside: Any, ids: Sequence[Any]) -> None:
     flag, *tensors = inputs = list(map(codegen.in_memory, [any_outside, *ids]))
 
     def write(wrapper: Any, _: object) -> None:
-        call = f"refuse_ids({_spec(wrapper, spec)}, [{', '.join(tensor.codegen_reference() for tensor in tensors)}])"
-        wrapper.writeline(f"if {flag.codegen_reference()}: {_module(wrapper, 'bounds')}.{call}")
+        call = f"refuse_ids({_spec(wrapper, spec)}, [{', '.join(inductor.reference(tensor) for tensor in tensors)}])"
+        codegen.write_line(wrapper, f"if {inductor.reference(flag)}: {_module(wrapper, 'bounds')}.{call}")
 
     done = codegen.Statement(launcher.device, write, inputs, layout=launcher.layout([0], torch.int64))
     done.is_kept = True
-    Notes.of_graph().checked.append(done)
+    Notes.of_graph().bounds_errors.append(done)
 
 
 def report_backward(launcher: GraphLauncher, specs: Sequence[Spec], errors: Any) -> None:
@@ -85,19 +85,19 @@ def report_backward(launcher: GraphLauncher, specs: Sequence[Spec], errors: Any)
         return
 
     def write(wrapper: Any, _: object) -> None:
-        if V.graph.cpp_wrapper:
+        if inductor.has_cpp_wrapper():
             package.write_backward_report(wrapper, specs, errors)
             return
-        found = f"{errors.get_name()}.tolist()"
+        found = f"{inductor.name_of(errors)}.tolist()"
         call = f"report_backward([{', '.join(_spec(wrapper, spec) for spec in specs)}], {found})"
-        wrapper.writeline(f"if any({found}): {_module(wrapper, 'bounds')}.{call}")
+        codegen.write_line(wrapper, f"if any({found}): {_module(wrapper, 'bounds')}.{call}")
 
     launcher.then(write, [errors])
 
 
 def _refuse_tangents(wrapper: Any) -> None:
     line = f"if {DUAL_LEVEL} >= 0: {_module(wrapper, 'meta')}.refuse_tangents()"
-    codegen.define_once(wrapper, "dual_level", "", lambda _: codegen.root_of(wrapper).lines.insert(0, line))
+    codegen.define_once(wrapper, "dual_level", "", lambda _: codegen.write_at_entry(wrapper, line))
 
 
 def _log(launcher: GraphLauncher, spec: Spec, errors: Any, features: Any) -> None:
@@ -109,10 +109,9 @@ def _log(launcher: GraphLauncher, spec: Spec, errors: Any, features: Any) -> Non
 
     def write(wrapper: Any, _: object) -> None:
         def define(name: str) -> None:
-            root = codegen.root_of(wrapper)
             log = f"{_module(wrapper, 'bounds')}.log_of({_spec(wrapper, spec)}, torch.device('{launcher.device}'))"
-            root.header.splice(f"{name} = {log}\n{address} = {name}.address")
-            root.lines.insert(0, f"if {name}.fields[0]: {name}.take()")
+            codegen.write_header(wrapper, f"{name} = {log}\n{address} = {name}.address")
+            codegen.write_at_entry(wrapper, f"if {name}.fields[0]: {name}.take()")
 
         codegen.define_once(wrapper, "bounds_log", identity, define)
 
@@ -121,12 +120,12 @@ def _log(launcher: GraphLauncher, spec: Spec, errors: Any, features: Any) -> Non
 
 def _module(wrapper: Any, name: str) -> str:
     package_name = "tbe_inductor.runtime" if name == "bounds" else "tbe_inductor"
-    codegen.root_of(wrapper).add_import_once(f"from {package_name} import {name} as tbe_{name}")
+    codegen.write_import(wrapper, f"from {package_name} import {name} as tbe_{name}")
     return f"tbe_{name}"
 
 
 def _spec(wrapper: Any, spec: Spec) -> str:
     def define(name: str) -> None:
-        codegen.root_of(wrapper).header.splice(f"{name} = {_module(wrapper, 'spec')}.Spec.parse({spec.text!r})")
+        codegen.write_header(wrapper, f"{name} = {_module(wrapper, 'spec')}.Spec.parse({spec.text!r})")
 
     return codegen.define_once(wrapper, "lookup_spec", spec.text, define)

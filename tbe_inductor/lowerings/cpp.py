@@ -4,10 +4,9 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import sympy
 import torch
 
-from .._compat import V, codegen, ir
+from .._compat import codegen, inductor
 from ..launch import Address, Length
 from ..runtime.loader import cpu_stamp, require_cpp_toolchain
 from ..templates import ARGUMENTS, Helper, Source, cpp_types, render
@@ -25,17 +24,17 @@ def launch(
 ) -> codegen.Statement:
     """With a `layout`, the node is the kernel's "output" itself."""
     values = {name: arguments[name] for name in source.parameters if name in arguments}
-    values = {name: codegen.in_memory(v) if isinstance(v, ir.IRNode) else v for name, v in values.items()}
+    values = {name: codegen.in_memory(v) if inductor.is_buffer(v) else v for name, v in values.items()}
 
     def write(wrapper: Any, node: Any) -> None:
         if layout is not None:
-            values.update(output=node, stride=node.get_stride()[0] if len(node.get_size()) == 2 else 0)
+            values.update(output=node, stride=inductor.strides_of(node)[0] if len(node.shape) == 2 else 0)
         texts = {name: _text(value) for name, value in values.items()}
-        if V.graph.aot_mode and "N" in texts:  # export may have taken these for constants, and they need not be
+        if inductor.is_package() and "N" in texts:  # export may have taken these for constants, and they need not be
             texts.update(N=_text(Length(values["indices"])), bags=_text(Length(values["offsets"])) + " - 1")
         _call(wrapper, device, source, texts)
 
-    tensors = [value for value in values.values() if isinstance(value, ir.IRNode)]
+    tensors = [value for value in values.values() if inductor.is_buffer(value)]
     return codegen.Statement(device, write, [*tensors, *others], values.values(), written, layout)
 
 
@@ -45,15 +44,15 @@ def describe(device: torch.device, records: Any, rows: Sequence[Sequence[Any]], 
 
     def write(wrapper: Any, node: Any) -> None:
         for start, pairs, addresses, sizes in _stretches(fields):
-            texts = {"records": records.get_name(), "fields": _constants(wrapper, pairs)}
+            texts = {"records": inductor.name_of(records), "fields": _constants(wrapper, pairs)}
             texts.update(start=str(start), count=str(len(pairs) // 2))
             for i in range(ARGUMENTS):
-                texts[f"address{i}"] = addresses[i] if i < len(addresses) else records.get_name()
+                texts[f"address{i}"] = addresses[i] if i < len(addresses) else inductor.name_of(records)
                 texts[f"size{i}"] = sizes[i] if i < len(sizes) else "0"
             _call(wrapper, device, _DESCRIBE, texts)
 
     buffers = [field.buffer for field in fields if isinstance(field, Address | Length)]
-    sizes = [field.buffer.get_size()[0] if isinstance(field, Length) else field for field in fields]
+    sizes = [field.buffer.shape[0] if isinstance(field, Length) else field for field in fields]
     codegen.Statement(device, write, [records, *buffers, *after], sizes, [records])
 
 
@@ -76,18 +75,18 @@ def _stretches(fields: Sequence[Any]) -> Iterator[tuple[int, list[int], list[str
 
 def _base_and_offset(buffer: Any) -> tuple[str, int]:
     """An address as a tensor's, and some bytes more. The output code then makes no view of each column of an input."""
-    name, offset = buffer.get_name(), sympy.sympify(buffer.get_layout().offset)
-    if name in V.graph.graph_inputs and offset.is_Integer and not V.graph.aot_mode:
-        return name, int(offset) * buffer.get_dtype().itemsize
+    name, offset = inductor.name_of(buffer), inductor.offset_of(buffer)
+    if inductor.lies_in_input(buffer) and offset.is_Integer and not inductor.is_package():
+        return name, int(offset) * buffer.dtype.itemsize
     return _text(buffer), 0
 
 
 def _text(value: Any) -> str:
     if isinstance(value, Length):  # a package's pruned table may be replaced by one that keeps other rows
         buffer = value.buffer
-        return f"tbe::length({buffer.codegen_reference()})" if V.graph.aot_mode else _text(buffer.get_size()[0])
+        return f"tbe::length({inductor.reference(buffer)})" if inductor.is_package() else _text(buffer.shape[0])
     value = value.buffer if isinstance(value, Address) else value
-    return value.codegen_reference() if isinstance(value, ir.IRNode) else codegen.expression(value)
+    return inductor.reference(value) if inductor.is_buffer(value) else codegen.expression(value)
 
 
 def _constants(wrapper: Any, numbers: Sequence[int]) -> str:
@@ -98,7 +97,7 @@ def _constants(wrapper: Any, numbers: Sequence[int]) -> str:
         guarded = (
             f"#ifndef {name.upper()}\n#define {name.upper()}\nstatic const int64_t {name}[] = {{{items}}};\n#endif"
         )
-        codegen.root_of(wrapper).header.splice(guarded if V.graph.cpp_wrapper else python)
+        codegen.write_header(wrapper, guarded if inductor.has_cpp_wrapper() else python)
 
     return codegen.define_once(wrapper, "record_fields", items, define)
 
@@ -108,10 +107,9 @@ def _call(wrapper: Any, device: torch.device, source: Source, texts: Mapping[str
     text, types = render(source), cpp_types(source)
 
     def define(name: str) -> None:
-        if not V.graph.cpp_wrapper:
-            wrapper.define_kernel(
-                name, f"async_compile.cpp_pybinding({types!r}, r'''{text}{cpu_stamp()}''')", gpu=False
-            )
+        if not inductor.has_cpp_wrapper():
+            binding = f"async_compile.cpp_pybinding({types!r}, r'''{text}{cpu_stamp()}''')"
+            codegen.define_cpp_kernel(wrapper, name, binding)
             return
         # The text that runs everywhere else, word for word, under a name and in a namespace of its own. The graph of
         # a package's folded constants has another wrapper, but the same source file.
@@ -119,7 +117,7 @@ def _call(wrapper: Any, device: torch.device, source: Source, texts: Mapping[str
         lines = [f"#ifndef {name.upper()}", f"#define {name.upper()}", *includes, f"namespace {name}_variant {{"]
         lines += [f"#define kernel {name}", text, "#undef kernel", "}", "#endif", cpu_stamp()]
         declaration = f'extern "C" void {name}({", ".join(types)});\n'
-        wrapper.define_kernel(name, "\n".join(lines), gpu=False, cpp_definition=declaration)
+        codegen.define_cpp_kernel(wrapper, name, "\n".join(lines), declaration)
 
     name = codegen.define_once(wrapper, f"cpp_table_{source.op}", text, define)
     # The C++ wrapper takes the data of whatever has a pointer's type.
@@ -127,4 +125,4 @@ def _call(wrapper: Any, device: torch.device, source: Source, texts: Mapping[str
         "array" if parameter == "fields" else ctype for parameter, ctype in zip(source.parameters, types, strict=True)
     ]
     arguments = [texts[parameter] for parameter in source.parameters]
-    wrapper.generate_kernel_call(name, arguments, device=device, triton=False, arg_types=cast)
+    codegen.call_cpp_kernel(wrapper, name, arguments, cast, device)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from .._compat import V, codegen, graphs
+from .._compat import codegen, graphs, inductor
 from ..rules.operations import DERIVED, PRIMITIVES, Program, Value
 from ..rules.rule import Node, Scope
 from ..spec import FLOAT_DTYPES, INDEX_DTYPES, Spec
@@ -71,8 +71,8 @@ def defer(fusion: Fusion, launcher: GraphLauncher, look_up: Callable[[dict[str, 
     lowered: dict[fx.Node, Any] = {}
 
     def lower(*_: object, **__: object) -> Any:
-        node = V.graph.current_node
-        lowered.update({operand: V.graph.env[operand] for operand in node.all_input_nodes})
+        node = inductor.current_node()
+        lowered.update({operand: inductor.lowered(operand) for operand in node.all_input_nodes})
         if node is not fusion.nodes[-1]:
             return None
         arguments: dict[str, Any] = {}

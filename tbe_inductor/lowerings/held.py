@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import fx
 
-from .._compat import V, codegen, graphs, lowering
+from .._compat import codegen, graphs, inductor
 from ..meta import Batch
 from ..ops import held, library, training
 from ..ops.owners import decode_dtypes, encode_dtypes
@@ -44,39 +44,40 @@ class Terms:
 
 @lowers(held.table_grads, gives_tensors=False)
 def _(*args: Any) -> list[Any]:
-    node, (spec, batch, grad, text) = V.graph.current_node, library.parse(args[:7])
+    node, (spec, batch, grad, text) = inductor.current_node(), library.parse(args[:7])
     dtypes, uses = decode_dtypes(text), _uses(node.graph)
     tables = [i for i, dtype in enumerate(dtypes) if dtype]
     wanted = {tables[cast(int, user.args[1])]: uses[user] for user in node.users}
     results: dict[int, Any] = {}
     if "update" in wanted.values():
         # The update reads them later, and Inductor takes this op for their last reader.
-        kept: Any = fx.node.map_arg((*node.args[:3], node.args[5]), lambda source: _intact(source, node))
+        written = graphs.written_between(node, node.graph.output_node())
+        kept: Any = fx.node.map_arg((*node.args[:3], node.args[5]), lambda source: intact(source, written))
         batch, grad = Batch(kept[0], kept[1], kept[2], batch.batch_sizes), kept[3]
         results.update({i: Terms([Unmade(spec, batch, grad, i)]) for i, use in wanted.items() if use == "update"})
     for use, lower in (
         ("host", codegen.fallback(held.table_grads)),
-        ("dense", lowering.lowerings[library.table_grads]),
+        ("dense", inductor.lowering_of(library.table_grads)),
     ):
         if own := sorted(i for i in wanted if wanted[i] == use):
             found = lower(*args[:6], encode_dtypes([dtype if i in own else None for i, dtype in enumerate(dtypes)]))
             results.update(zip(own, found, strict=True))
     for i, example in zip(tables, node.meta["val"], strict=True):
         if wanted.get(i) == "dense":
-            results[i] = lowering.to_device(results[i], example.device)
+            results[i] = inductor.to_device(results[i], example.device)
     return [results.get(i) for i in tables]
 
 
-def _intact(source: fx.Node, node: fx.Node) -> Any:
-    written = graphs.written_between(node, next(iter(node.graph.find_nodes(op="output"))))
-    lowered = V.graph.env[source]
-    return lowering.clone(lowered) if graphs.shares_memory(source, written) else lowered
+def intact(source: fx.Node, written: Sequence[fx.Node]) -> Any:
+    """What `source` is lowered to, or a copy if it shares memory with one of `written`."""
+    lowered = inductor.lowered(source)
+    return inductor.clone(lowered) if graphs.shares_memory(source, written) else lowered
 
 
 def _uses(graph: fx.Graph) -> dict[fx.Node, str]:
     """Says "update", "host" or "dense" of each gradient, and has Inductor lower their copies and sums to match."""
-    if "tbe_uses" in vars(V.graph):
-        return vars(V.graph)["tbe_uses"]
+    if "tbe_uses" in inductor.attributes():
+        return inductor.attributes()["tbe_uses"]
     groups: dict[fx.Node, set[fx.Node]] = {}  # of the gradients that are summed, or copies of one another
     for node in graph.nodes:
         sources = _sources(node)
@@ -109,7 +110,7 @@ def _uses(graph: fx.Graph) -> dict[fx.Node, str]:
             else:
                 node.args, node.kwargs = tuple(_sources(node)), {}
                 codegen.replace_lowering(node, lambda gradient: gradient)
-    return vars(V.graph).setdefault("tbe_uses", uses)
+    return inductor.attributes().setdefault("tbe_uses", uses)
 
 
 def _add(first: Any, second: Any) -> Any:

@@ -9,7 +9,8 @@ from typing import Any
 import sympy
 import torch
 
-from .._compat import V, codegen, ir, lowering, pytree
+from .. import memory
+from .._compat import codegen, inductor, map_leaves
 from ..launch import Address, Launcher, Length, Size
 from ..runtime.loader import backend_for
 from ..spec import Spec
@@ -26,13 +27,13 @@ class Notes:
 
     backend: str = ""  # set by a review, which may want the kernels of another device
     lookups: list[tuple[Spec, Variant, str]] = dataclasses.field(default_factory=list)  # with their outputs' names
-    checked: list[Any] = dataclasses.field(default_factory=list)  # the lookups' records of errors, once reported
+    bounds_errors: list[Any] = dataclasses.field(default_factory=list)  # the lookups' records, once reported
     hosted: list[Any] = dataclasses.field(default_factory=list)  # the tables in host memory that they read
     gradients: dict[torch.fx.Node, list[Any]] = dataclasses.field(default_factory=dict)  # by the `update` to take them
 
     @staticmethod
     def of_graph() -> "Notes":
-        return vars(V.graph).setdefault("tbe_notes", Notes())
+        return inductor.attributes().setdefault("tbe_notes", Notes())
 
 
 class GraphLauncher(Launcher):
@@ -47,12 +48,10 @@ class GraphLauncher(Launcher):
         self._last: Any = None
 
     def layout(self, shape: Sequence[Size], dtype: torch.dtype) -> Any:
-        sizes = list(map(sympy.sympify, shape))
-        return ir.FixedLayout(self.device, dtype, sizes, ir.FlexibleLayout.contiguous_strides(sizes))
+        return inductor.layout(self.device, dtype, shape)
 
     def empty(self, shape: Sequence[Size], dtype: torch.dtype) -> Any:
-        layout = self.layout(shape, dtype)
-        return lowering.empty_strided(layout.size, layout.stride, dtype=dtype, device=self.device)
+        return inductor.empty(self.layout(shape, dtype))
 
     def full(self, shape: Sequence[Size], value: int, dtype: torch.dtype) -> Any:
         """By a call of ATen. Inductor would generate a kernel for each, and there may be one for each table."""
@@ -61,23 +60,27 @@ class GraphLauncher(Launcher):
         return codegen.boxed(codegen.Statement(self.device, fill, self.after, layout=layout))
 
     def write_fill(self, wrapper: Any, node: Any, value: int) -> None:
+        size = self.estimate(sympy.prod(node.shape)) * node.dtype.itemsize
+        if memory.is_worth_huge_pages(size, self.device) and not inductor.has_cpp_wrapper():
+            codegen.write_import(wrapper, "from tbe_inductor.memory import ask_for_huge_pages")
+            codegen.write_line(wrapper, f"ask_for_huge_pages({node.name})")
         shim = f"AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_{self.device.type}_fill__Scalar({node.name}, {value}));"
-        wrapper.writeline(shim if V.graph.cpp_wrapper else f"{node.name}.fill_({value})")
+        codegen.write_line(wrapper, shim if inductor.has_cpp_wrapper() else f"{node.name}.fill_({value})")
 
     def call(self, op: Any, *args: Any, **kwargs: Any) -> Any:
         if op in _VIEWS:
-            return lowering.lowerings[op](codegen.boxed(args[0]), *args[1:])
-        return codegen.fallback(op)(*pytree.tree_map_only(ir.IRNode, codegen.boxed, args), **kwargs)
+            return inductor.lowering_of(op)(codegen.boxed(args[0]), *args[1:])
+        return codegen.fallback(op)(*map_leaves(inductor.is_buffer, codegen.boxed, args), **kwargs)
 
     def contiguous(self, buffer: Any) -> Any:
-        return codegen.in_memory(ir.ExternKernel.require_contiguous(codegen.boxed(buffer)))
+        return codegen.in_memory(inductor.contiguous(codegen.boxed(buffer)))
 
     def strided(self, buffer: Any) -> tuple[Any, Sequence[Size]]:
         buffer = codegen.in_memory(buffer)
-        return buffer, [V.graph.sizevars.simplify(stride) for stride in buffer.get_stride()]
+        return buffer, [inductor.simplify(stride) for stride in inductor.strides_of(buffer)]
 
     def constant(self, size: Size) -> int:
-        return V.graph.sizevars.guard_int(size)
+        return inductor.guard_int(size)
 
     def estimate(self, size: Size) -> int:
         return codegen.size_hint(size)
@@ -86,10 +89,10 @@ class GraphLauncher(Launcher):
         """On a GPU, Inductor sees to it that an input which was aligned in the example is so at every call."""
 
         def of(buffer: Any) -> int:
-            offset, itemsize = buffer.get_layout().offset, buffer.get_dtype().itemsize
-            name = buffer.get_name()
-            is_known = name in self.aligned or name not in V.graph.unaligned_buffers or bool(Notes.of_graph().backend)
-            return math.gcd(16, int(offset) * itemsize) if is_known and sympy.sympify(offset).is_number else itemsize
+            offset, itemsize = inductor.offset_of(buffer), buffer.dtype.itemsize
+            name = inductor.name_of(buffer)
+            is_known = name in self.aligned or not inductor.may_be_unaligned(buffer) or bool(Notes.of_graph().backend)
+            return math.gcd(16, int(offset) * itemsize) if is_known and offset.is_number else itemsize
 
         return min(of(codegen.in_memory(buffer)) for buffer in buffers)
 
@@ -99,7 +102,7 @@ class GraphLauncher(Launcher):
         (cpp if self.backend == "cpp" else templates).describe(
             self.device, codegen.in_memory(records), rows, self.after
         )
-        self._addressed[records.get_name()] = [f.buffer for row in rows for f in row if isinstance(f, Address)]
+        self._addressed[inductor.name_of(records)] = [f.buffer for row in rows for f in row if isinstance(f, Address)]
         return records
 
     def errors(self) -> Any:
@@ -121,13 +124,13 @@ class GraphLauncher(Launcher):
         if output is not None and isinstance(source, Variant):
             layout = self.layout(output, source.inputs.output_dtype)
             if self.into_cat:
-                layout = ir.FlexibleLayout(self.device, layout.dtype, layout.size)
+                layout = inductor.layout(self.device, layout.dtype, output, is_flexible=True)
             elif self.backend == "triton" and layout.dtype == torch.uint8:  # rows have a trailer, and take no epilogue
                 codes = self.empty(output, layout.dtype)
                 self.run(source, {**arguments, "output": codes}, [*written, codes], programs=programs)
                 return codes
-        tensors = [value for value in arguments.values() if isinstance(value, ir.IRNode)]
-        others = [buffer for tensor in tensors for buffer in self._addressed.get(tensor.maybe_get_name() or "", ())]
+        tensors = [value for value in arguments.values() if inductor.is_buffer(value)]
+        others = [buffer for tensor in tensors for buffer in self._addressed.get(inductor.name_of(tensor), ())]
         if self.backend == "cpp":
             self._last = cpp.launch(self.device, source, arguments, [*others, *self.after], written, layout)
         else:
@@ -143,12 +146,12 @@ class GraphLauncher(Launcher):
             self._last.writers.append(write)
             self._last.is_kept = True
         else:
-            own = [] if self._last.get_numel() != 0 else [self._last]  # reading a lookup would keep it from fusing
+            own = [] if list(self._last.shape) != [0] else [self._last]  # reading a lookup would keep it from fusing
             codegen.Statement(self.device, write, [*inputs, *own]).is_kept = True
 
 
 def _in_memory(field: Any) -> Any:
     if isinstance(field, Address | Length):
         return type(field)(codegen.in_memory(field.buffer))
-    field = V.graph.sizevars.simplify(field) if isinstance(field, sympy.Expr) else field
+    field = inductor.simplify(field) if isinstance(field, sympy.Expr) else field
     return int(field) if isinstance(field, int | sympy.Integer) else field

@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from .. import launch
-from .._compat import V, codegen, graphs, ir, lowering
+from .._compat import codegen, graphs, inductor
 from ..errors import ShapeError
 from ..meta import Batch
 from ..ops import library, sparse, stock
@@ -27,9 +27,7 @@ def lowers(op: Any, gives_tensors: bool = True) -> Callable[[Callable[..., Any]]
         def lower(*args: Any, **kwargs: Any) -> Any:
             return function(*graphs.named_arguments(op, args, kwargs).values())
 
-        lowering.register_lowering(op, type_promotion_kind=None)(lower)
-        if not gives_tensors:  # which the registered wrapper would insist on
-            lowering.lowerings[op] = lower
+        inductor.register(op, lower, gives_tensors)
 
     return register
 
@@ -39,11 +37,11 @@ class _Reading:
 
     def __init__(self, args: Sequence[Any], row_maps: Sequence[Any] | None) -> None:
         self.spec, self.batch, weights = library.parse(args[:6])
-        self.node = V.graph.current_node
+        self.node = inductor.current_node()
         self.sources = graphs.named_arguments(self.node.target, self.node.args, self.node.kwargs)
         self.example = Batch(*fx.node.map_arg(list(self.sources.values())[:4], lambda node: node.meta["val"]))
         self.launcher = GraphLauncher(self.example.indices.device)
-        if V.graph.cpp_wrapper:
+        if inductor.has_cpp_wrapper():
             row_maps = package.admit(self.launcher, self.spec, self.sources["row_maps"] or (), row_maps or ())
         self.weights, self.row_maps = (list(map(self.launcher.contiguous, own or ())) for own in (weights, row_maps))
         self._guard_tables()
@@ -80,16 +78,16 @@ class _Reading:
         Notes.of_graph().hosted += [self.weights[i] for i in spec.hosted]
         if not cached and (launcher.device.type == "cpu" or not spec.hosted):
             return {}
-        V.graph.disable_cudagraphs_reason = "a lookup reads tables in host memory"
+        inductor.disable_cudagraphs("a lookup reads tables in host memory")
         is_aligned = all(self.sources["weights"][i].meta["val"].storage_offset() == 0 for i in spec.hosted)
-        launcher.aligned.update(self.weights[i].get_name() for i in spec.hosted if is_aligned)
+        launcher.aligned.update(inductor.name_of(self.weights[i]) for i in spec.hosted if is_aligned)
         records = launcher.call(library.open_caches, spec.text, self.weights, launcher.device, is_aligned)
         launcher.after += records
         if cached:
             package.take_turns(launcher)
-        V.graph.never_reuse_buffers.update(record.get_name() for record in records)
-        by_table = {self.weights[i].get_name(): record for i, record in zip(cached, records, strict=False)}
-        return {i: by_table[self.weights[i].get_name()] for i in cached}
+        inductor.keep_from_reuse(inductor.name_of(record) for record in records)
+        by_table = {inductor.name_of(self.weights[i]): record for i, record in zip(cached, records, strict=False)}
+        return {i: by_table[inductor.name_of(self.weights[i])] for i in cached}
 
 
 @lowers(library.lookup)
@@ -103,7 +101,7 @@ def _(*args: Any) -> Any:
         fusion = fusion if launcher.device.type == "cpu" and is_beyond_inductor else None
     if cat:
         launcher.into_cat = True
-        codegen.replace_lowering(cat, lambda pieces, dim=0: ir.TensorBox(ir.ConcatKernel.create(pieces, dim % 2)))
+        codegen.replace_lowering(cat, lambda pieces, dim=0: inductor.cat_in_place(pieces, dim % 2))
     inputs = {"epilogue": fusion.epilogue, "output_dtype": fusion.nodes[-1].meta["val"].dtype} if fusion else {}
 
     def look_up(operands: dict[str, Any]) -> Any:
@@ -111,7 +109,7 @@ def _(*args: Any) -> Any:
             plan, errors = reading.plan("lookup", **inputs)
             output = plan.look_up(reading.batch, list(map(codegen.size_of, node.meta["val"].shape)), errors, **operands)
             checks.report(launcher, spec, errors, plan.features, reading.weights[0])
-        Notes.of_graph().lookups.append((spec, plan.variant, output.get_name()))
+        Notes.of_graph().lookups.append((spec, plan.variant, inductor.name_of(output)))
         return output
 
     return epilogue.defer(fusion, launcher, look_up) if fusion else look_up({})
@@ -153,7 +151,7 @@ def _(*args: Any) -> Any:
 @lowers(library.table_grads)
 def _(*args: Any) -> list[Any]:
     spec, batch, grad, dtypes = library.parse(args)
-    launcher = GraphLauncher(grad.get_device())
+    launcher = GraphLauncher(inductor.device_of(grad))
     outputs, _, errors = library.launch_table_grads(launcher, spec, batch, grad, dtypes)
     checks.report_backward(launcher, [spec], errors)
     return outputs
@@ -161,10 +159,15 @@ def _(*args: Any) -> list[Any]:
 
 @lowers(stock.pack, gives_tensors=False)
 def _(ids: list[Any], offsets: list[Any], *sizes: Any) -> list[Any]:
-    node, launcher = V.graph.current_node, GraphLauncher(ids[0].get_device())
+    node, launcher = inductor.current_node(), GraphLauncher(inductor.device_of(ids[0]))
     pieces, given = launch.Pieces(ids, offsets, *sizes), [own for own in offsets if own is not None]
     dtypes = [{own.dtype for own in ids}, {own.dtype for own in given} or {torch.int64}]
-    if launcher.backend != "cpp" or V.graph.cpp_wrapper or max(map(len, dtypes)) > 1 or not _feeds_one_lookup(node):
+    if (
+        launcher.backend != "cpp"
+        or inductor.has_cpp_wrapper()
+        or max(map(len, dtypes)) > 1
+        or not _feeds_one_lookup(node)
+    ):
         return launch.pack(launcher, pieces)
     shapes = ([codegen.size_of(example.shape[0])] for example in node.meta["val"])
     return [launch.Unpacked(pieces, shape, dtype) for shape, (dtype,) in zip(shapes, dtypes, strict=True)]
@@ -172,10 +175,10 @@ def _(ids: list[Any], offsets: list[Any], *sizes: Any) -> list[Any]:
 
 @lowers(stock.check_ids)
 def _(any_outside: Any, ids: list[Any], spec: str) -> None:
-    if V.graph.cpp_wrapper:
+    if inductor.has_cpp_wrapper():
         codegen.fallback(stock.check_ids)(any_outside, ids, spec)
     else:
-        checks.check_ids(GraphLauncher(any_outside.get_device()), Spec.parse(spec), any_outside, ids)
+        checks.check_ids(GraphLauncher(inductor.device_of(any_outside)), Spec.parse(spec), any_outside, ids)
 
 
 def _feeds_one_lookup(pack: fx.Node) -> bool:
@@ -186,17 +189,17 @@ def _feeds_one_lookup(pack: fx.Node) -> bool:
     return not Spec.parse(cast(str, lookup.args[4])).hosted and not graphs.written_between(pack, lookup)
 
 
-@lowering.register_lowering(sparse.table_grads, type_promotion_kind=None)
-def _(*args: Any, **kwargs: Any) -> Any:
+@lowers(sparse.table_grads)
+def _(*args: Any) -> Any:
     """Touches no table, so it stays a call. But Inductor (2.14) expects a dense sum of two sparse gradients."""
-    sources = list(V.graph.current_node.users)
+    sources = list(inductor.current_node().users)
     for node in sources:
         if node.target is aten.add.Tensor and node.meta["val"].is_sparse:
             node.target = _ADD_SPARSE
         if node.target in (operator.getitem, _ADD_SPARSE):
             sources += node.users
-    return codegen.fallback(sparse.table_grads)(*args, **kwargs)
+    return codegen.fallback(sparse.table_grads)(*args)
 
 
 _ADD_SPARSE = torch.ops.tbe_inductor.add_sparse.default
-lowering.make_fallback(_ADD_SPARSE, warn=False)
+inductor.keep_as_call(_ADD_SPARSE)

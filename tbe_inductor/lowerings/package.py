@@ -6,7 +6,7 @@ from typing import Any
 import sympy
 import torch
 
-from .._compat import V, aot, codegen, ir, pytree
+from .._compat import aot, codegen, inductor, leaves
 from ..errors import SetupError
 from ..meta import Batch, info_B_num_bits, output_shape
 from ..ops import library
@@ -23,8 +23,8 @@ def admit(launcher: GraphLauncher, spec: Spec, sources: Sequence[Any], row_maps:
     if not aot.has_tensor_handles():
         raise SetupError("A lookup cannot check buffers on the stack. Turn off aot_inductor.allow_stack_allocation.")
     if launcher.device.type != "cpu":
-        V.graph.disable_cudagraphs_reason = "under cpp_wrapper the host waits for a lookup's bounds errors"
-    if not V.graph.aot_mode:
+        inductor.disable_cudagraphs("under cpp_wrapper the host waits for a lookup's bounds errors")
+    if not inductor.is_package():
         return row_maps
     placements = ("cached",) if launcher.device.type == "cpu" else ("cached", "host")
     for placement in placements:
@@ -51,9 +51,9 @@ def write_checks(
 ) -> None:
     """`vectors` are the batch's tensors, and `stored` the tables and then their row maps."""
     features, T = _features(wrapper, spec), len(spec.features)
-    if V.graph.aot_mode:
+    if inductor.is_package():
         _check_package(wrapper, spec, vectors, stored)
-    N, entries, *weights = (f"tbe::length({vector.codegen_reference()})" for vector in vectors)
+    N, entries, *weights = (f"tbe::length({inductor.reference(vector)})" for vector in vectors)
     calls = [f"tbe::check_ids({N}, {[*weights, N][0]})"]
     B = f"tbe::check_offsets({T}, {entries}, {info_B_num_bits(T)})"
     if batch_sizes is not None:
@@ -61,10 +61,11 @@ def write_checks(
     else:
         rows, width = map(codegen.size_of, output_shape(spec, example))
         calls += [B, f"tbe::check_output({{{B if spec.pooled else N}, {width}}}, {_sizes([rows, width])})"]
-    if V.graph.aot_mode and vectors[0].get_device().type != "cpu":  # Triton has the sizes that export saw in its text
+    # Triton has the sizes that export saw in its text.
+    if inductor.is_package() and inductor.device_of(vectors[0]).type != "cpu":
         named = zip(Batch._fields, vectors, strict=False)
-        calls += [f"{_tensor(name, vector)}.expect({_sizes(vector.get_size())}, {{1}})" for name, vector in named]
-    wrapper.writeline(f"TBE_CHECK({'; '.join(calls)});")
+        calls += [f"{_tensor(name, vector)}.expect({_sizes(vector.shape)}, {{1}})" for name, vector in named]
+    codegen.write_line(wrapper, f"TBE_CHECK({'; '.join(calls)});")
 
 
 def write_report(wrapper: Any, spec: Spec, errors: Any, first_table: Any) -> None:
@@ -73,16 +74,16 @@ def write_report(wrapper: Any, spec: Spec, errors: Any, first_table: Any) -> Non
 
     warned = "nullptr"
     if spec.bounds_check == "warn":  # equal lookups of two modules each warn once
-        warned = "&" + codegen.define_once(wrapper, "tbe_warned", spec.text + first_table.get_name(), define)
-    found = f"tbe::read_errors({errors.get_name()})"
-    wrapper.writeline(f"TBE_CHECK(tbe::report({found}, {_features(wrapper, spec)}, {warned}));")
+        warned = "&" + codegen.define_once(wrapper, "tbe_warned", spec.text + inductor.name_of(first_table), define)
+    found = f"tbe::read_errors({inductor.name_of(errors)})"
+    codegen.write_line(wrapper, f"TBE_CHECK(tbe::report({found}, {_features(wrapper, spec)}, {warned}));")
 
 
 def write_backward_report(wrapper: Any, specs: Sequence[Spec], errors: Any) -> None:
-    found, features = f"tbe::read_errors({errors.get_name()})", _features(wrapper, specs[0])
+    found, features = f"tbe::read_errors({inductor.name_of(errors)})", _features(wrapper, specs[0])
     quiet = "nullptr" if specs[0].bounds_check == "error" else "&tbe::quiet"
     call = f"report_merged({found})" if specs[1:] else f"report({found}, {features}, {quiet})"
-    wrapper.writeline(f"TBE_CHECK(tbe::{call});")
+    codegen.write_line(wrapper, f"TBE_CHECK(tbe::{call});")
 
 
 def literal(text: str) -> str:
@@ -94,8 +95,9 @@ def literal(text: str) -> str:
 
 def _features(wrapper: Any, spec: Spec) -> str:
     """Names what messages say of the features. It comes first, so it also defines what all lookups share."""
-    header = codegen.root_of(wrapper).header
-    codegen.define_once(wrapper, "tbe_host", "", lambda _: header.splice(render_host(not V.graph.aot_mode)))
+    codegen.define_once(
+        wrapper, "tbe_host", "", lambda _: codegen.write_header(wrapper, render_host(not inductor.is_package()))
+    )
     rows = (spec.tables[feature.table].rows for feature in spec.features)
     items = ", ".join(f"{{{literal(spec.label(t))}, {count}, {spec.stock:d}}}" for t, count in enumerate(rows))
     return codegen.define_once(
@@ -105,7 +107,7 @@ def _features(wrapper: Any, spec: Spec) -> str:
 
 def _define(wrapper: Any, name: str, source: str) -> None:
     """The graph of folded constants has another wrapper, but the same source file."""
-    codegen.root_of(wrapper).header.splice(f"#ifndef {name.upper()}\n#define {name.upper()}\n{source}\n#endif")
+    codegen.write_header(wrapper, f"#ifndef {name.upper()}\n#define {name.upper()}\n{source}\n#endif")
 
 
 def _sizes(sizes: Iterable[Any]) -> str:
@@ -113,41 +115,41 @@ def _sizes(sizes: Iterable[Any]) -> str:
 
 
 def _tensor(name: str, buffer: Any) -> str:
-    dtype, on_cpu = f"aoti_torch_dtype_{dtype_name(buffer.get_dtype())}()", buffer.get_device().type == "cpu"
-    return f"tbe::Tensor({literal(name)}, {buffer.codegen_reference()}, {dtype}, {str(on_cpu).lower()})"
+    dtype, on_cpu = f"aoti_torch_dtype_{dtype_name(buffer.dtype)}()", inductor.device_of(buffer).type == "cpu"
+    return f"tbe::Tensor({literal(name)}, {inductor.reference(buffer)}, {dtype}, {str(on_cpu).lower()})"
 
 
 def _check_package(wrapper: Any, spec: Spec, vectors: Sequence[Any], stored: Sequence[Any]) -> None:
     """Nothing guards a package's inputs and constants, as Dynamo does a graph's."""
     aot.let_messages_out(wrapper)
     aot.check_copied_constants(codegen.root_of(wrapper))
-    on_cpu, tables = vectors[0].get_device().type == "cpu", [f"Table {table.name!r}" for table in spec.tables]
+    on_cpu, tables = inductor.device_of(vectors[0]).type == "cpu", [f"Table {table.name!r}" for table in spec.tables]
     # On a CPU, a pruned table and its hash map take any length, so that one with other rows kept can be swapped in.
     free = [bool(table.pruning) for table in spec.tables] + [t.pruning == "hash" for t in spec.tables if t.pruning]
     names = tables + [f"The row map of table {table.name!r}" for table in spec.tables if table.pruning]
     for name, is_free, buffer in zip(names, free, stored, strict=True):
-        length, width, *_ = map(codegen.expression, [*buffer.get_size(), 0])
-        is_aligned = not on_cpu and buffer.get_layout().offset == 0
-        alignment = 16 if is_aligned else 4 if buffer.get_dtype() == torch.uint8 else buffer.get_dtype().itemsize
+        length, width, *_ = map(codegen.expression, [*buffer.shape, 0])
+        is_aligned = not on_cpu and inductor.offset_of(buffer) == 0
+        alignment = 16 if is_aligned else 4 if buffer.dtype == torch.uint8 else buffer.dtype.itemsize
         shape = f"{0 if is_free and on_cpu else length}, {width}, {alignment}"
-        wrapper.writeline(f"tbe::check_stored({_tensor(name, buffer)}, {shape});")
-        if isinstance(buffer, ir.ConstantBuffer):
-            entry = f"tbe::stored_shapes[{literal(buffer.get_name())}] = {_sizes(buffer.get_size())}"
-            noted = codegen.name_for("tbe_shape", buffer.get_name())
+        codegen.write_line(wrapper, f"tbe::check_stored({_tensor(name, buffer)}, {shape});")
+        if inductor.is_constant(buffer):
+            entry = f"tbe::stored_shapes[{literal(inductor.name_of(buffer))}] = {_sizes(buffer.shape)}"
+            noted = codegen.name_for("tbe_shape", inductor.name_of(buffer))
             _define(wrapper, noted, f"static const bool {noted} = ({entry}, true);")
     if not aot.is_main_graph():
         return
     _check_equalities(wrapper)
     _check_divisors(wrapper)
     for name, vector in zip(Batch._fields, vectors, strict=False):
-        if isinstance(vector, ir.InputBuffer) and vector.get_name() in V.graph.graph_inputs:
+        if inductor.is_input(vector):
             aot.write_first(
-                wrapper, f"tbe::accept_vector({_tensor(name, vector)}, {vector.get_name()}, {spec.stock:d});"
+                wrapper, f"tbe::accept_vector({_tensor(name, vector)}, {inductor.name_of(vector)}, {spec.stock:d});"
             )
     _check_inputs(wrapper)
     # With no constants loaded, a dense layer that comes before the lookup would crash.
-    if isinstance(stored[0], ir.ConstantBuffer):
-        aot.write_first(wrapper, f"tbe::check_loaded({literal(tables[0])}, {stored[0].get_name()});")
+    if inductor.is_constant(stored[0]):
+        aot.write_first(wrapper, f"tbe::check_loaded({literal(tables[0])}, {inductor.name_of(stored[0])});")
 
 
 def _check_inputs(wrapper: Any) -> None:
@@ -155,12 +157,12 @@ def _check_inputs(wrapper: Any) -> None:
 
     Otherwise a lookup could be handed well-formed nonsense.
     """
-    nodes = V.graph.graph.find_nodes(op="placeholder")
+    nodes, inputs = inductor.graph().find_nodes(op="placeholder"), inductor.inputs()
     for position, node in reversed(list(enumerate(nodes))):
-        results = pytree.tree_leaves([user.meta.get("val") for user in node.users if user.target is not library.lookup])
-        buffer = V.graph.graph_inputs_original.get(node.target)
+        results = leaves([user.meta.get("val") for user in node.users if user.target is not library.lookup])
+        buffer = inputs.get(str(node.target))
         if buffer is not None and any(isinstance(result, torch.Tensor) for result in results):
-            layout = f"{_sizes(buffer.get_size())}, {_sizes(buffer.get_stride())}"
+            layout = f"{_sizes(buffer.shape)}, {_sizes(inductor.strides_of(buffer))}"
             aot.write_first(wrapper, f"{_tensor(f'Input {position}', buffer)}.expect({layout});")
 
 
@@ -189,8 +191,7 @@ def _check_divisors(wrapper: Any) -> None:
 def _size_names() -> dict[sympy.Expr, sympy.Symbol]:
     """What a message calls each of the inputs' sizes."""
     names: dict[sympy.Expr, sympy.Symbol] = {}
-    for position, name in enumerate(V.graph.graph_inputs):
-        buffer = V.graph.graph_inputs_original.get(name)
-        for d, size in enumerate(() if buffer is None else buffer.get_size()):
+    for position, buffer in enumerate(inductor.inputs().values()):
+        for d, size in enumerate(() if buffer is None else buffer.shape):
             names.setdefault(size, sympy.Symbol(f"inputs[{position}].shape[{d}]", integer=True))
     return names

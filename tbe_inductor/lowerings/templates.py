@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 
-from .._compat import codegen, ir
+from .._compat import codegen, inductor
 from ..launch import Address, Length, Size
 from ..templates import SCAN, Entry, Source, render, render_with, triton_parameters
 
@@ -38,7 +38,7 @@ def launch(
 ) -> Any:
     """With a `layout`, the node is a lookup's output, and the template is the lookup's kernel. Others call theirs."""
     values = {name: arguments[name] for name in triton_parameters(source, shape.kernel) if name in arguments}
-    tensors = {name: value for name, value in values.items() if isinstance(value, ir.IRNode)}
+    tensors = {name: value for name, value in values.items() if inductor.is_buffer(value)}
     scalars = {name: value for name, value in values.items() if name not in tensors}
 
     def text(kernel: codegen.TemplateKernel) -> str:
@@ -61,7 +61,7 @@ def launch(
 
 def describe(device: torch.device, records: Any, rows: Sequence[Sequence[Any]], after: Sequence[Any]) -> None:
     """Fills `records` by kernels that have its numbers in their text, as a graph has no constant that stays ours."""
-    rows = [[field.buffer.get_size()[0] if isinstance(field, Length) else field for field in row] for row in rows]
+    rows = [[field.buffer.shape[0] if isinstance(field, Length) else field for field in row] for row in rows]
     step = min(_MOST_ADDRESSES // max(1, *(sum(isinstance(field, Address) for field in row) for row in rows)), SCAN)
     for first in range(0, len(rows), step):
         _describe_rows(device, records, first, rows[first : first + step], after)

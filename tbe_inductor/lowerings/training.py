@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import fx
 
-from .._compat import V, codegen, graphs, lowering, pytree
+from .._compat import codegen, graphs, inductor, leaves
 from ..launch import PendingGradient, SweepPlan, Target, UpdatePlan, connected
 from ..ops import held, training
 from ..ops.owners import encode_dtypes
 from ..ops.training import TracedStep
 from ..rules import Rule
 from . import checks
-from .held import Terms
+from .held import Terms, intact
 from .launcher import GraphLauncher, Notes
 from .ops import lowers
 
@@ -29,14 +29,14 @@ _COPIES = (aten.clone.default, *_VIEWS)
 
 @lowers(training.submit)
 def _(handle: Any, tables: list[Any], after: list[Any], *arguments: Any) -> None:
-    node = V.graph.current_node
+    node = inductor.current_node()
     taker, sources = _taker(node), list(_arguments(node).values())[3:]
-    last = taker or V.graph.graph.output_node()
-    kept = fx.node.map_arg(sources, lambda source: _intact(source, node, last))
+    last = taker or inductor.graph().output_node()
+    kept = fx.node.map_arg(sources, lambda source: _kept(source, node, last))
     if taker is None:
-        for buffer in pytree.tree_leaves(kept):  # they are read after the graph has returned
-            if hasattr(buffer, "get_name"):
-                V.graph.never_reuse_buffers.update(codegen.with_bases(codegen.in_memory(buffer).get_name()))
+        for buffer in leaves(kept):  # they are read after the graph has returned
+            if inductor.is_buffer(buffer):
+                inductor.keep_from_reuse(codegen.with_bases(inductor.name_of(codegen.in_memory(buffer))))
         _call_host(training.submit, handle, tables, after, *kept)
     else:
         Notes.of_graph().gradients.setdefault(taker, []).extend(training.gradients_of(*kept))
@@ -46,7 +46,7 @@ def _(handle: Any, tables: list[Any], after: list[Any], *arguments: Any) -> None
 def _(
     handle: Any, weights: list[Any], state: list[Any], seeds: list[Any], grads: list[Any], hypers: Any, text: str
 ) -> None:
-    step, gradients = TracedStep.parse(text), Notes.of_graph().gradients.pop(V.graph.current_node, [])
+    step, gradients = TracedStep.parse(text), Notes.of_graph().gradients.pop(inductor.current_node(), [])
     targets, sweeps, tensors, remaining_seeds = {}, [], iter(state), iter(seeds)
     for table, weight in zip(step.tables, weights, strict=True):
         rule, count = Rule.by_key[table.rule], next(tensors) if table.is_counted else None
@@ -58,14 +58,17 @@ def _(
     if not all(isinstance(grad, Terms) for grad in grads):
         for spec, batch, grad, numbers in gradients:  # they have to be part of the same update
             dtypes = encode_dtypes([None if n is None else targets[n].weight.dtype for n in numbers])
-            grads = [*grads, *GraphLauncher(grad.get_device()).call(held.table_grads, *batch, spec.text, grad, dtypes)]
+            grads = [
+                *grads,
+                *GraphLauncher(inductor.device_of(grad)).call(held.table_grads, *batch, spec.text, grad, dtypes),
+            ]
             step = step._replace(graded=[*step.graded, *(n for n in numbers if n is not None)])
         _call_host(training.update, handle, weights, state, seeds, grads, hypers, step.text)
         return
     for group in connected([*gradients, *_gradients_of(step.graded, grads)]):
         _update(group, targets, hypers)
     if sweeps:
-        launcher = GraphLauncher(hypers.get_device())
+        launcher = GraphLauncher(inductor.device_of(hypers))
         SweepPlan(launcher, sweeps).run(launcher.contiguous(hypers))
 
 
@@ -84,8 +87,8 @@ def _gradients_of(numbers: Sequence[int], grads: Sequence[Terms]) -> list[Pendin
 
 
 def _update(gradients: Sequence[PendingGradient], targets: dict[int, Target], hypers: Any) -> None:
-    launcher = GraphLauncher(gradients[0].grad.get_device())
-    launcher.after += Notes.of_graph().checked  # a bad batch of any lookup raises before any table changes
+    launcher = GraphLauncher(inductor.device_of(gradients[0].grad))
+    launcher.after += Notes.of_graph().bounds_errors  # a bad batch of any lookup raises before any table changes
     plan = UpdatePlan(launcher, gradients, targets)
     checks.report_backward(launcher, plan.specs, plan.run(*plan.bind(gradients, launcher.contiguous(hypers))))
 
@@ -93,9 +96,8 @@ def _update(gradients: Sequence[PendingGradient], targets: dict[int, Target], hy
 def _call_host(op: Any, *args: Any) -> None:
     """The handle comes first and is on the CPU, so the call stays out of CUDA graphs."""
     codegen.fallback(op)(*args)
-    call: Any = next(node for node in reversed(V.graph.operations) if getattr(node, "op_overload", None) is op)
-    if not V.graph.is_backward:  # no op names these as written, and the lookups that read them have to come first
-        call.mutation_outputs += [codegen.mutation(call, table) for table in Notes.of_graph().hosted]
+    if not inductor.is_backward():  # no op names these as written, and the lookups that read them have to come first
+        codegen.mark_written(inductor.last_call(op), Notes.of_graph().hosted)
 
 
 def _taker(submit: fx.Node) -> fx.Node | None:
@@ -111,20 +113,17 @@ def _taker(submit: fx.Node) -> fx.Node | None:
     return None if any(_source(read, _VIEWS) in weights for node in readers for read in node.all_input_nodes) else taker
 
 
-def _intact(source: fx.Node, submit: fx.Node, last: fx.Node) -> Any:
+def _kept(source: fx.Node, submit: fx.Node, last: fx.Node) -> Any:
     """What `source` is lowered to, or a copy if that may change before it is read at `last`.
 
     Inductor takes `submit` for its last reader. And a graph's result may become a `.grad`, which hooks write to.
     """
-    lowered, example = V.graph.env[source], source.meta.get("val")
-    if not isinstance(example, torch.Tensor):
-        return lowered
+    if not isinstance(source.meta.get("val"), torch.Tensor):
+        return inductor.lowered(source)
     shared = graphs.written_between(submit, last)
     if last.op == "output" and source in _arguments(submit)["grads"]:
         shared += last.all_input_nodes
-    if graphs.shares_memory(source, shared):
-        lowered = lowering.clone(lowered)
-    return codegen.boxed(codegen.in_memory(lowered))
+    return codegen.boxed(codegen.in_memory(intact(source, shared)))
 
 
 def _arguments(node: fx.Node) -> dict[str, Any]:

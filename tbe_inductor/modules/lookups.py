@@ -48,7 +48,7 @@ class EmbeddingBags(Lookup):
             batch_sizes: `[T][ranks]` numbers of bags, where features differ in them.
             feature_requires_grad: `[T]` flags. The per-sample weights of a feature flagged 0 get a zero gradient.
         """
-        batch = Batch(indices, offsets, None, None if batch_sizes is None else self._flatten(batch_sizes))
+        batch = Batch(indices, offsets, None, self._flatten(batch_sizes))
         if feature_requires_grad is not None and len(feature_requires_grad) != len(self._dims):
             raise ShapeError(
                 f"feature_requires_grad has {len(feature_requires_grad)} entries, but needs {len(self._dims)} flags, "

@@ -104,7 +104,7 @@ def _dispatch(call: _Call) -> Tensor:
         return library.lookup(*call.batch, call.spec.text, call.weights, None, "", None, call.row_maps or None)
 
 
-class _Share(NamedTuple):
+class _Fused(NamedTuple):
     """The tables of a lookup that one fused optimizer trains."""
 
     slot: int
@@ -117,7 +117,7 @@ class _Routes(NamedTuple):
     """Where a lookup's gradient goes."""
 
     spec_text: str
-    fused: tuple[_Share, ...]
+    fused: tuple[_Fused, ...]
     gradients: tuple[tuple[str, str], ...]  # each op that gives tables a gradient, with their dtypes
     inputs: tuple[int, ...]  # the tables that autograd is told of: those, and then the fused ones
 
@@ -138,7 +138,7 @@ def _route(spec: Spec, sizes: int | None, tables: tuple[tuple[torch.dtype, bool]
         )
         if isinstance(way, int):
             numbers = tuple(o.number if o and own == way else None for o, own in zip(owners, ways, strict=True))
-            fused.append(_Share(way, numbers, training.describe(spec, sizes, numbers), dtypes))
+            fused.append(_Fused(way, numbers, training.describe(spec, sizes, numbers), dtypes))
         else:
             gradients.append((str(way), dtypes))
     return _Routes(spec.text, tuple(fused), tuple(gradients), tuple(inputs))
@@ -193,20 +193,20 @@ class _Lookup(torch.autograd.Function):
             grads += [g.to(table.device) for g, table in zip(found, ctx.inputs[len(grads) - 1 :], strict=False)]
         # Compiled autograd cannot add one None to another (2.14), and a table's hook has to be given a gradient.
         if is_traced or engine.in_compiled_pass() or _compat.has_gradient_hooks(ctx.inputs[len(grads) - 1 :]):
-            for share in fused:
-                grads += ops.held_table_grads.default(*batch, text, grad, share.dtypes)
-                _submit(handles[share.slot], [], [], [], [])
+            for part in fused:
+                grads += ops.held_table_grads.default(*batch, text, grad, part.dtypes)
+                _submit(handles[part.slot], [], [], [], [])
             return None, None, None, *grads
         grads += [None] * (len(ctx.inputs) + 1 - len(grads))
         kept = grad.clone() if fused and engine.is_shared(grad) else grad
-        for share in fused:
-            handle, gradient = handles[share.slot], PendingGradient(spec, batch, kept, share.tables)
+        for part in fused:
+            handle, gradient = handles[part.slot], PendingGradient(spec, batch, kept, part.tables)
             if is_plain:
                 backward_queue.submit(backward_queue.named_by(handle), [gradient])
             elif engine.is_fake(grad):
-                backward_queue.defer(_submit_traced, [(handle, share, gradient, ctx.weights, grads[0])])
+                backward_queue.defer(_submit_traced, [(handle, part, gradient, ctx.weights, grads[0])])
             else:
-                _submit(handle, [], [], [gradient], [share.call])
+                _submit(handle, [], [], [gradient], [part.call])
         return None, None, None, *grads
 
 
@@ -224,13 +224,13 @@ def _submit(
 
 
 @torch.no_grad()
-def _submit_traced(items: Sequence[tuple[Tensor, _Share, PendingGradient, Sequence[Tensor], Any]]) -> None:
+def _submit_traced(items: Sequence[tuple[Tensor, _Fused, PendingGradient, Sequence[Tensor], Any]]) -> None:
     """At the end of a pass that is being traced: one `submit` for each optimizer, with all that the pass has for it."""
     for handle in {id(item[0]): item[0] for item in items}.values():
-        _, shares, gradients, weights, results = zip(*(item for item in items if item[0] is handle), strict=True)
+        _, parts, gradients, weights, results = zip(*(item for item in items if item[0] is handle), strict=True)
         tables = []
         if engine.is_in_traced_step():
-            pairs = (zip(share.tables, own, strict=True) for share, own in zip(shares, weights, strict=True))
+            pairs = (zip(part.tables, own, strict=True) for part, own in zip(parts, weights, strict=True))
             by_number = dict(itertools.chain.from_iterable(pairs))
             tables = [by_number[number] for number in training.written_numbers(gradients)]
         _submit(
@@ -238,7 +238,7 @@ def _submit_traced(items: Sequence[tuple[Tensor, _Share, PendingGradient, Sequen
             tables,
             [result for result in results if result is not None and tables],
             gradients,
-            [share.call for share in shares],
+            [part.call for part in parts],
         )
 
 

@@ -1,20 +1,18 @@
 """The optimizer's state dict: torch's, with a header that says what it belongs to."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
 from ..errors import CheckpointError, Error
 from . import settings
-
-if TYPE_CHECKING:
-    from .fused import FusedOptimizer
+from .protocol import Fused
 
 FORMAT_VERSION = 1
 
 
-def header(optimizer: "FusedOptimizer") -> dict[str, Any]:
+def header(optimizer: Fused) -> dict[str, Any]:
     for binding in optimizer._tables.bindings:
         binding.state()  # catches up with a table that was moved or replaced
     return {
@@ -25,7 +23,7 @@ def header(optimizer: "FusedOptimizer") -> dict[str, Any]:
     }
 
 
-def by_number(optimizer: "FusedOptimizer", stored: Any) -> Any:
+def by_number(optimizer: Fused, stored: Any) -> Any:
     """Undoes `torch.distributed.checkpoint`'s `get_state_dict`, and returns any other state dict as it is.
 
     That names each table by its path in the model, and drops the header, for which this optimizer's own stands in.
@@ -47,7 +45,7 @@ def by_number(optimizer: "FusedOptimizer", stored: Any) -> Any:
     return {**own, "state": state, "param_groups": groups}
 
 
-def check(optimizer: "FusedOptimizer", stored: Mapping[str, Any]) -> list[tuple[Tensor, Tensor]]:
+def check(optimizer: Fused, stored: Mapping[str, Any]) -> list[tuple[Tensor, Tensor]]:
     """Refuses a state dict that does not fit. Otherwise pairs each tensor of the optimizer's with the stored one."""
     own = optimizer.state_dict()
     if not isinstance(stored, Mapping) or not set(own) <= set(stored):

@@ -230,7 +230,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         # `step` may be a wrapper around this instance. Rules and plans are good for one process only.
         own = {k: v for k, v in vars(self).items() if k not in ("step", "_tables") and not k.startswith("_optimizer_")}
-        return {"_roster": (self._tables.bindings, self._tables.seed), **own}  # first, as it writes caches back
+        return {"_roster": (self._tables.bindings, self._tables.seed), **own}  # first, as it waits for the GPU
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

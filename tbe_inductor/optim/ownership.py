@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,9 +16,7 @@ from ..modules import EmbeddingTable
 from ..modules.stock import Stock, StockTable, unsupported
 from ..runtime import cache
 from ..spec import TableSpec
-
-if TYPE_CHECKING:
-    from .fused import FusedOptimizer
+from .protocol import Fused
 
 AnyTable = EmbeddingTable | StockTable
 
@@ -103,7 +101,7 @@ class TableBinding(Place):
 
     text = ""  # that its tables have been given
 
-    def __init__(self, optimizer: "FusedOptimizer", group: int, tables: list[AnyTable]) -> None:
+    def __init__(self, optimizer: Fused, group: int, tables: list[AnyTable]) -> None:
         super().__init__(optimizer, tables)
         self.group, self.number = group, 0  # among the optimizer's bindings
 

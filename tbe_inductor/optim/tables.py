@@ -9,7 +9,7 @@ import operator
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,19 +31,15 @@ from ..spec import dtype_name
 from ..templates import RowType, Sweep
 from . import settings
 from .ownership import AnyTable, TableBinding, by_weight, groups_of, until_deleted
+from .protocol import Fused
 from .replicas import refuse_replicas
 from .tracing import trace_rule
-
-if TYPE_CHECKING:
-    from .fused import FusedOptimizer
 
 
 class OptimizerTables:
     """What an optimizer's handle names, and so what receives its gradients."""
 
-    def __init__(
-        self, optimizer: "FusedOptimizer", bindings: Sequence[TableBinding] = (), seed: int | None = None
-    ) -> None:
+    def __init__(self, optimizer: Fused, bindings: Sequence[TableBinding] = (), seed: int | None = None) -> None:
         self._optimizer, self.bindings, self.seed = until_deleted(optimizer, "_tables"), list(bindings), seed
         self.attributes = vars(optimizer)
         self._handle = new_handle(self)
@@ -58,7 +54,7 @@ class OptimizerTables:
         self._has_warned_of_zeros = False
         self.seeds: dict[int, Tensor] = {}  # of the tables that are rounded stochastically
         self._rules: dict[tuple[settings.Shape, int, bool], Rule] = {}
-        self._parameters: list[dict[str, Any]] = []
+        self.parameter_dicts: list[dict[str, Any]] = []
         self._tied: list[dict[str, Any]] = []  # the Parameters of tables that are not their binding's first
         self._hypers: tuple[object, Tensor] = None, self._handle
         self._snapshot: object = None
@@ -103,7 +99,7 @@ class OptimizerTables:
             if len({getattr(table, "placement", "") == "cached" for table in binding.tables}) > 1:
                 raise ConfigError(f"Only some tables tied to {binding.name!r} are cached. Cache all of them, or none.")
             binding.state()
-        self._parameters = [_compat.own_parameters(binding.tables[0]) for binding in self.bindings]
+        self.parameter_dicts = [_compat.own_parameters(binding.tables[0]) for binding in self.bindings]
         self._tied = [_compat.own_parameters(table) for binding in self.bindings for table in binding.tables[1:]]
         shapes = [group.shape for group in self._settings()]
         for binding in bindings:
@@ -118,12 +114,12 @@ class OptimizerTables:
 
     def weights(self, numbers: Iterable[int] | None = None) -> list[Tensor]:
         try:
-            parameters = self._parameters if numbers is None else map(self._parameters.__getitem__, numbers)
+            parameters = self.parameter_dicts if numbers is None else map(self.parameter_dicts.__getitem__, numbers)
             return list(map(operator.itemgetter("weight"), parameters))
         except KeyError:
             names = [
                 binding.name
-                for binding, own in zip(self.bindings, self._parameters, strict=True)
+                for binding, own in zip(self.bindings, self.parameter_dicts, strict=True)
                 if "weight" not in own
             ]
             raise UsageError(
@@ -244,7 +240,7 @@ class OptimizerTables:
     def tensors(self, numbers: Sequence[int]) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
         """These tables' weights, state and seeds, as the op `update` takes them. Dynamo traces this."""
         names = ["step", *(name for name, _ in self.attributes["_declared_state"])]
-        weights = [self._parameters[number]["weight"] for number in numbers]
+        weights = [self.parameter_dicts[number]["weight"] for number in numbers]
         state = [self.attributes["state"][weight][name] for weight in weights for name in names]
         return weights, state, [self.seeds[number] for number in numbers if number in self.seeds]
 

@@ -6,7 +6,7 @@ depends on, so that Dynamo guards on it.
 
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,9 +18,7 @@ from ..ops.training import TracedStep, TracedTable
 from ..runtime.backward_queue import named_by
 from . import settings
 from .ownership import groups_of
-
-if TYPE_CHECKING:
-    from .fused import FusedOptimizer
+from .protocol import Fused
 
 
 def is_whole_step() -> bool:
@@ -41,13 +39,13 @@ def with_hooks(function: Any) -> Any:
     return step
 
 
-def can_trace(optimizer: "FusedOptimizer") -> bool:
+def can_trace(optimizer: Fused) -> bool:
     """Not if a gradient has come from outside the graph, held."""
     grads = [weight.grad for weight in _weights(optimizer)]
     return not hasattr(optimizer, "found_inf") and not any(isinstance(grad, HeldGradient) for grad in grads)
 
 
-def step(optimizer: "FusedOptimizer") -> None:
+def step(optimizer: Fused) -> None:
     tables = optimizer._tables
     due = _weights(optimizer)
     graded = tuple(number for number, weight in enumerate(due) if weight.grad is not None)
@@ -66,14 +64,14 @@ def step(optimizer: "FusedOptimizer") -> None:
     zero_grad(optimizer)
 
 
-def zero_grad(optimizer: "FusedOptimizer") -> None:
+def zero_grad(optimizer: Fused) -> None:
     for weight in _weights(optimizer):
         if weight.grad is not None:
             weight.grad = None
 
 
-def _weights(optimizer: "FusedOptimizer") -> list[Tensor]:
-    return [own["weight"] for own in optimizer._tables._parameters]
+def _weights(optimizer: Fused) -> list[Tensor]:
+    return [own["weight"] for own in optimizer._tables.parameter_dicts]
 
 
 def as_tensors(values: Sequence[Any], device: torch.device) -> list[Tensor]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from .._compat import graphs, pytree
+from .._compat import graphs, leaves
 from . import nodes
 
 _SWITCHES = re.compile("^_?(set|enter|exit|push|pop)_|nesting|autocast|stream|event|saved_tensors")
@@ -54,7 +54,7 @@ class Effects:
 
 def memory(values: Any) -> _Memory:
     """The storages behind a node, or a structure of them."""
-    examples = pytree.tree_leaves([nodes.example(node) for node in pytree.tree_leaves(values)])
+    examples = leaves([nodes.example(node) for node in leaves(values)])
     return {graphs.storage_of(found) for found in examples if isinstance(found, Tensor)}
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from .._compat import graphs, pytree
+from .._compat import graphs, leaves
 
 _KNOWN_MODULES = (
     "torch torch.functional torch.nn.functional torch._C._nn torch._C._special torch._C._linalg "
@@ -84,7 +84,7 @@ def may_require_grad(node: fx.Node) -> bool:
     found = node.meta.get("example_value")
     if found is None or node.meta.get("tbe_resized"):
         return True
-    return any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in pytree.tree_leaves(found))
+    return any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves(found))
 
 
 def is_in_place(node: fx.Node) -> bool:

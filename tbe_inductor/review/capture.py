@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from .._compat import dry_run, graphs, pytree
+from .._compat import dry_run, graphs, leaves, map_leaves
 from ..errors import ArgumentTypeError
 from ..optim.ownership import find_tables
 from ..patterns import batch_lookups, find_fused
@@ -40,15 +40,15 @@ def kernels(model: nn.Module, *args: Any, target: str = "cuda", **kwargs: Any) -
         raise ArgumentTypeError(f"kernels() takes an nn.Module, not {type(model).__name__}. Wrap the call in one.")
     model = graphs.uncompiled(model)
     # Detached, so that the backward stays out of any graph that made the arguments.
-    args, kwargs = pytree.tree_map_only(Tensor, lambda t: t.detach().requires_grad_(t.requires_grad), (args, kwargs))
+    args, kwargs = map_leaves(Tensor, lambda t: t.detach().requires_grad_(t.requires_grad), (args, kwargs))
     owners = {id(table.weight): table.owner for table in find_tables(model) if table.owner is not None}
     inputs, launches = _tensors((args, kwargs)), Launches(_BACKENDS[target], owners)
     backend = functools.partial(_batched, launches)
     with Undo(model, inputs) as undo, dry_run.traced(model, backend) as traced, _DryRun(launches, undo):
         outputs = [output for output in _tensors(traced(*args, **kwargs)) if output.requires_grad]
-        leaves = [tensor for tensor in itertools.chain(model.parameters(), inputs) if tensor.requires_grad]
-        if outputs and leaves and torch.is_grad_enabled():
-            torch.autograd.grad(outputs, leaves, list(map(torch.ones_like, outputs)), allow_unused=True)
+        sources = [tensor for tensor in itertools.chain(model.parameters(), inputs) if tensor.requires_grad]
+        if outputs and sources and torch.is_grad_enabled():
+            torch.autograd.grad(outputs, sources, list(map(torch.ones_like, outputs)), allow_unused=True)
 
     texts: dict[str, list[str]] = collections.defaultdict(list)
     found = {}
@@ -97,7 +97,7 @@ def _tensors(tree: Any) -> list[Tensor]:
     found: list[Tensor] = []
     pending, seen = [tree], set()
     while pending:
-        for leaf in pytree.tree_leaves(pending.pop()):
+        for leaf in leaves(pending.pop()):
             if isinstance(leaf, Tensor):
                 found.append(leaf)
             elif id(leaf) not in seen and hasattr(leaf, "__dict__") and not callable(leaf):

@@ -4,6 +4,7 @@ import importlib.metadata
 import os
 import platform
 import subprocess
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -22,7 +23,7 @@ _VARIABLES = """
 def report() -> str:
     gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count() if torch.cuda.is_available() else 0))
     facts = {
-        "tbe-inductor": f"{_version('tbe-inductor')}, sources {digest()[:12]}",
+        "tbe-inductor": f"{sys.modules[__name__.partition('.')[0]].__version__}, sources {digest()[:12]}",
         "torch": f"{_version('torch')}, for CUDA {torch.version.cuda}, ROCm {torch.version.hip}",
         **{name: _version(name) for name in _PACKAGES},
         "Python": platform.python_version(),

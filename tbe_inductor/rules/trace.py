@@ -85,7 +85,7 @@ def _capture(name: str, function: Callable[..., Any], examples: list[Tensor]) ->
     functional = torch.func.functionalize(function)
     try:
         # FX patches nn.Module while it traces, so threads take turns, also with those that compile.
-        with _compat.compile_lock, torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        with _compat.compile_lock(), torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
             return make_fx(functional, decompositions, tracing_mode="fake")(*examples)
     except (GuardOnDataDependentSymNode, _compat.DataDependentOutputException) as error:
         raise RuleError(f"{name}: {_READS_VALUE}") from error

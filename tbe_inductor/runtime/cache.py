@@ -146,9 +146,7 @@ def taking_turns(graph: Callable[..., Any]) -> Callable[..., Any]:
 def hand_to_host(weight: Tensor, to_write: bool = False) -> None:
     """Waits for the kernels that may be using a table in host memory, and empties its cache if it is to be written."""
     if torch.compiler.is_dynamo_compiling():
-        raise UsageError(
-            "A table in host memory cannot be read whole inside a compiled graph. Read it outside."
-        )
+        raise UsageError("A table in host memory cannot be read whole inside a compiled graph. Read it outside.")
     if _is_real(weight):
         wait_for_gpu(weight)
     if to_write and (cache := find(weight)):

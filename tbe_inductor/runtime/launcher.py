@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import memory
 from ..errors import ShapeError
 from ..launch import Address, Launcher, Length
 from ..templates import BoundsErrors, Source, Variant, triton_parameters
@@ -27,7 +28,10 @@ class EagerLauncher(Launcher):
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def full(self, shape: Sequence[int], value: int, dtype: torch.dtype) -> Tensor:
-        return torch.full(shape, value, dtype=dtype, device=self.device)
+        buffer = self.empty(shape, dtype)
+        if memory.is_worth_huge_pages(buffer.nbytes, self.device):
+            memory.ask_for_huge_pages(buffer)
+        return buffer.fill_(value)
 
     def call(self, op: Any, *args: Any, **kwargs: Any) -> Any:
         return op(*args, **kwargs)

@@ -135,9 +135,9 @@ class QuantizedTable(PlacedTable):
 
         for part in self.chunks(len(rows)):
             values = (formats.header if coded else lambda x: formats.decode(spec, x))(converted(part))
-            if not (sound := values.isfinite().all(1)).all():
+            if not (finite := values.isfinite().all(1)).all():
                 raise QuantizationError(
-                    f"Row {part.start + int((~sound).nonzero()[0])} for {name} holds NaN, or a number beyond its "
+                    f"Row {part.start + int((~finite).nonzero()[0])} for {name} holds NaN, or a number beyond its "
                     "format's range. Check the layout, or repair the row. The table was not changed."
                 )
         self.write_back(empty=True)

@@ -75,17 +75,16 @@ def test_training_does_not_depend_on_placement(device, compiled, policy, in_back
     assert_same_bits(*(on_cpu(rig.module.table_weights()) for rig in rigs))
 
 
-def test_an_update_stays_in_the_cache_until_its_row_is_evicted(device):
+def test_an_update_reaches_the_cached_row_and_the_table(device):
     rig = placed("cached", "host", device=device).attach()
-    home = rig.module.tables["a"].weight
-    before = home.detach().clone()
+    home = rig.module.tables["a"].weight.detach()
     rig.backward(read(rig, 1, 2, 2))
     tbe.check(rig.module)
-    assert_same_bits(home.detach(), before)
+    assert_same_bits(rig.run(read(rig, 1))[0, :12].detach().cpu(), home[1])
     prefetch(rig.module, read(rig, 5, 6, 7, 8))
     tbe.check(rig.module)
     rig.expect_update()
-    assert stats(rig.module) == (1, 6, 2)
+    assert stats(rig.module) == (2, 6, 2)
 
 
 @pytest.mark.parametrize(("compiled", "policy"), [(True, "lru"), (False, "lfu")])
@@ -182,7 +181,7 @@ def test_a_bad_prefetch_raises_and_admits_nothing(device):
 
 
 def trained():
-    """A rig whose cache holds rows that are newer than its table's, and the values that the table should have."""
+    """A rig whose cache holds updated rows, and the values that the table should have."""
     rigs = [placed(placement, "host").attach() for placement in ("cached", "device")]
     for rig in rigs:
         rig.run(read(rig, 1, 2)).sum().backward()

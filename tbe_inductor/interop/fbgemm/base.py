@@ -64,7 +64,7 @@ class FlatTables(Attributes, nn.Module):
         for weight in self.split_embedding_weights():
             weight.uniform_(min_val, max_val)
 
-    def _hollow_lookup(
+    def _meta_lookup(
         self, names: Sequence[str], placements: Sequence[str], **options: Any
     ) -> EmbeddingBags | Embeddings:
         """Our module for these tables, on the meta device."""

@@ -31,8 +31,8 @@ class DenseTableBatchedEmbeddingBagsCodegen(FlatTables):
         if not all(rows for rows, _ in shapes):
             raise ConfigError(f"Each table needs at least one row, but embedding_specs is {shapes}.")
         self.embedding_specs = shapes
-        # Kept out of the module tree, since its own tables are hollow: each call lends it views of `weights`.
-        self._lookups = (self._hollow_lookup(arguments.table_names(None, len(shapes)), ["device"] * len(shapes)),)
+        # Kept out of the module tree, since its own tables are meta: each call lends it views of `weights`.
+        self._lookups = (self._meta_lookup(arguments.table_names(None, len(shapes)), ["device"] * len(shapes)),)
         self._keys = [name for name, _ in self._lookups[0].named_parameters()]
 
         self.current_device = arguments.resolve_device(None, "cpu" if use_cpu else "cuda", "use_cpu=True")

@@ -2,7 +2,7 @@
 
 The buffers are the module's state. The lookup's Parameters and the optimizer's state are views of them, made anew
 whenever the buffers are moved, replaced or copied. With no optimizer, `weights_dev` is an ordinary Parameter instead,
-and the lookup stays hollow: each call lends it views.
+and the lookup stays on the meta device: each call lends it views.
 """
 
 import copy
@@ -111,7 +111,7 @@ class FusedTables(CacheMethods, FlatTables):
     def _assemble(self) -> None:
         names = arguments.table_names(self.table_names, len(self._shapes))
         options = {"bounds_check": self._bounds_check, "sparse": self._recipe is None, **self._cache_options}
-        lookup = self._hollow_lookup(names, self._placements, **options)
+        lookup = self._meta_lookup(names, self._placements, **options)
         if self._recipe is None:
             vars(self)["_lookup"] = lookup  # outside the module tree, so that its Parameters are not the module's
         else:
@@ -210,17 +210,17 @@ class FusedTables(CacheMethods, FlatTables):
             return self
         # Only the buffers are converted, or each table would be copied twice.
         self.reset_cache_states()
-        example, was_hollow = fn(self.weights_dev.new_empty(1)), self.iter.is_meta
+        example, was_meta = fn(self.weights_dev.new_empty(1)), self.iter.is_meta
         self.current_device, self._dtype = example.device, example.dtype
         for prefix, memory in itertools.product(self._pieces, _MEMORIES):
             old = self.get_buffer(f"{prefix}_{memory}")
             dtype, device = self._dtype if prefix == "weights" else old.dtype, self._home(memory)
             if (old.dtype, old.device) != (dtype, device):
                 new = empty_table(old.shape, dtype, device)
-                setattr(self, f"{prefix}_{memory}", new.zero_() if was_hollow else new.copy_(old))
+                setattr(self, f"{prefix}_{memory}", new.zero_() if was_meta else new.copy_(old))
             if example.is_cpu and example.is_shared():
                 self.get_buffer(f"{prefix}_{memory}").share_memory_()
-        if was_hollow:
+        if was_meta:
             self.iter = torch.zeros_like(self.iter, device=self.current_device)
         self._bind()
         return self

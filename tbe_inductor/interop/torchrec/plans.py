@@ -40,7 +40,7 @@ def check_plan(plan: Mapping[str, Any], tables: Sequence[Any], env: Any) -> None
 
 
 def check_options(infos: Mapping[str, Iterable[Any]]) -> None:
-    """Tries each distinct `fused_params` on a hollow table, since a rank with no shard would never look at them."""
+    """Tries each distinct `fused_params` on a meta table, since a rank with no shard would never look at them."""
     tried = []
     for info in (info for of_type in infos.values() for info in of_type):
         if info.param_sharding.compute_kernel == FUSED:
