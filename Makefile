@@ -25,6 +25,7 @@ quick: $(VENV)/.installed-test
 accept: $(VENV)/.installed-test
 	EXPECTTEST_ACCEPT=1 $(BIN)/pytest tests/test_expectations.py tests/templates/test_snapshots.py
 	EXPECTTEST_ACCEPT=1 $(BIN)/pytest tests/test_docs.py -k api
+	$(BIN)/ruff format tests/test_expectations.py
 
 # The suite on the oldest torch that is supported, without TorchRec and FBGEMM.
 # Lint and types are checked against the newest only.
