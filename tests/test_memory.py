@@ -1,4 +1,7 @@
+import contextlib
 import mmap
+import re
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -14,10 +17,29 @@ def test_tables_that_share_huge_pages_share_no_small_one():
     assert all((table == len(table)).all() and table.data_ptr() % mmap.PAGESIZE == 0 for table in tables)
 
 
+def huge_bytes():
+    """Of this process, as Linux counts them."""
+    return int(re.search(r"AnonHugePages: +(\d+) kB", Path("/proc/self/smaps_rollup").read_text())[1]) << 10
+
+
+def linux_collapses_pages():
+    with mmap.mmap(-1, 4 << 20, flags=mmap.MAP_PRIVATE) as pages:
+        pages.write(b"1" * len(pages))
+        before = huge_bytes()
+        with contextlib.suppress(OSError):
+            pages.madvise(25)  # MADV_COLLAPSE
+        return huge_bytes() > before
+
+
+@pytest.mark.skipif(not hasattr(mmap, "MADV_HUGEPAGE"), reason="needs Linux")
 def test_moving_a_table_onto_huge_pages_keeps_its_address_and_values():
-    table = torch.randn(20_000, 128)
+    if not linux_collapses_pages():
+        pytest.skip("Linux does not collapse pages here, or makes them huge from the start")
+    table = torch.randn(100_000, 128)  # so large that malloc maps it afresh
     before = table.data_ptr(), table.clone()
+    small = huge_bytes()
     memory.gather_pages(table)
+    assert huge_bytes() - small > table.nbytes // 2
     assert table.data_ptr() == before[0]
     assert torch.equal(table, before[1])
 

@@ -19,6 +19,7 @@ class EmbeddingBags(Lookup):
     """Looks bags of ids up in many tables at once, and pools each bag into one row.
 
     Args:
+        tables: A `tbe.Table` for each table. Their modules are in `self.tables`, by name.
         features: Feature name to table name, in the order of input and output. By default each table has one
             feature, of its own name.
         output_dtype: float32, float16 or bfloat16. Sums are accumulated in float32 and rounded once.
@@ -26,6 +27,7 @@ class EmbeddingBags(Lookup):
         sparse: Whether tables that no `tbe.optim` optimizer trains get sparse gradients.
         cache: The fraction of its rows that each table with `placement="cached"` keeps on the device.
         cache_policy: Whether the least recently ("lru") or the least frequently ("lfu") used row is evicted.
+        device: Where lookups run, and where ids and outputs are.
     """
 
     _pooled = True

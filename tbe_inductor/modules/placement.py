@@ -33,7 +33,10 @@ class PlacedTable(nn.Module):
         return self.weight.device if self.placement == "device" or self._device.type == "meta" else self._device
 
     def write_back(self, empty: bool = False) -> None:
-        """Lets the host read `weight`; with `empty`, write it too."""
+        """Waits for the kernels that use a host table, so that the host may read `weight`.
+
+        With `empty` it empties the table's cache too, so that the host may write.
+        """
         if self.placement != "device":
             cache.hand_to_host(self.weight, empty)
 

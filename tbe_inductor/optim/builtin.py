@@ -136,7 +136,7 @@ class PartialRowwiseLAMB(LAMB):
 
 
 class LARS(FusedOptimizer):
-    """Momentum, with each row's rate scaled by the ratio of its norm to its gradient's."""
+    """Momentum, with each row's rate scaled by `eta` times the ratio of its norm to its gradient's."""
 
     elementwise_state = ("momentum_buffer",)
 

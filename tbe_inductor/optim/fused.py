@@ -25,6 +25,9 @@ from .tracing import check_declarations
 class FusedOptimizer(torch.optim.Optimizer):
     """Takes over the tables in `params`, and updates each touched row once per `backward()`.
 
+    The built-in optimizers take `params` and the keywords below. Their `lr`, `eps`, `betas` and `momentum` mean what
+    they do in `torch.optim`.
+
     A subclass names its state in `elementwise_state` and `rowwise_state`, passes its hyperparameters as `defaults`,
     and writes `update`. These three hooks are provisional.
 
@@ -32,6 +35,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         params: A module, a list of modules, or parameter groups whose "params" are modules.
         defaults: The subclass's hyperparameters, "lr" among them. A subclass that lists "weight_decay" here applies
             it itself; for any other it is applied around `update`.
+        weight_decay: How fast a row decays. Only the rows that were looked up do.
         weight_decay_mode: "l2" adds `weight_decay * row` to the gradient. "decoupled" subtracts
             `lr * weight_decay * row` from the row.
         max_gradient: Clamps each element of the output's gradient, before it is summed into rows.
@@ -218,7 +222,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         return {**checkpoint.header(self), **super().state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Copies into the existing state, after checking all of it. torch's would cast state to the table's dtype."""
+        """Restores what `state_dict()` returned. If any of it does not fit, it raises and changes nothing."""
+        # It copies into the existing state, since torch would cast state to the table's dtype.
         state_dict = checkpoint.by_number(self, state_dict)
         copies, state = self._check_state_dict(state_dict), self.state
         super().load_state_dict({"state": {}, "param_groups": state_dict["param_groups"]})

@@ -31,7 +31,11 @@ graphs.add_backend_entry_point("tbe", f"{__name__}:backend")
 
 
 def fuse(program: ExportedProgram) -> ExportedProgram:
-    """A program that batches the lookups of `program`, and shares its tensors. `program` stays as it is."""
+    """Does for the result of `torch.export.export` what `backend="tbe"` does for a model: batches its lookups.
+
+    Call it before `aoti_compile_and_package`. It returns a new program over the same tensors, and leaves `program` as
+    it is.
+    """
     if not isinstance(program, ExportedProgram):
         raise ArgumentTypeError(
             f"fuse() takes what torch.export.export returns, not {type(program).__name__}. "

@@ -17,7 +17,13 @@ from ..patterns.report import Report
 def explain(model: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
     """Says what `backend="tbe"` batches in `model(*args, **kwargs)`, why it leaves the rest, and how it trains.
 
-    It calls the model once, and restores its running statistics and the random state.
+    It calls the model once, and restores its running statistics and the random state. Print the result, or read its
+    attributes, which name a table by its module's path.
+
+    Returns:
+        fused: For each batched lookup, the list of its tables.
+        skipped: For each table whose lookup is left to Inductor, the reason.
+        updates: For each table, how it is trained.
     """
     if not callable(model):
         raise ArgumentTypeError(f"explain() takes a model and its arguments, not {type(model).__name__}.")

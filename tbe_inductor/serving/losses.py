@@ -17,7 +17,16 @@ class Report(dict[str, Loss]):
 
 
 def report(model: nn.Module) -> Report:
-    """For a model that `quantize` returned: each table's bytes before and after, and its error. It is printable."""
+    """What quantising saved and cost, for a model that `quantize` returned.
+
+    The result prints as a table. It is a dict from each table's name to a named tuple.
+
+    Returns:
+        bytes_before, bytes_after: The table's size. The second includes the map of a pruned table.
+        kept_rows: How many rows are stored.
+        max_error: The largest error of any element of those rows.
+        relative_error: The L2 norm of their errors, over that of the rows.
+    """
     losses = {name: table.loss for name, table in tables_of(model).items() if table.loss}
     if not losses:
         raise ConfigError("No table here was converted from float rows. Give a model as tbe.quantize returned it.")

@@ -55,14 +55,14 @@ class QuantizedTable(PlacedTable):
         self.adopt(self._allocate(rows).zero_(), row_map)
 
     def adopt(self, weight: Tensor, row_map: Tensor | None) -> None:
-        """Takes these tensors as they are."""
+        """Makes these tensors the table's buffers, with no copy and no check. `load_rows` does both."""
         self.weight, self.row_map = weight, row_map
         self.spec = self.spec._replace(pruning=pruning.kind_of(row_map))
         for reader in self.readers:
             reader._tables_changed()
 
     def tied(self, spec: TableSpec) -> "QuantizedTable":
-        """A table over the same tensors, with the name, pooling and padding of `spec`."""
+        """A second table that shares this one's rows, as tied weights do, with the name, pooling and padding of `spec`."""
         table = QuantizedTable(spec, "meta")
         table.adopt(self.weight, self.row_map)
         table._device, table.loss, table._ties = self._device, self.loss, self._ties

@@ -151,6 +151,13 @@ class Variant:
         return self.op == "lookup" and self.pooled and self.backend == "triton"
 
     @property
+    def streams(self) -> bool:
+        """Whether a C++ lookup may write past the caches, which takes float32 rows that fill whole cache lines."""
+        fills_lines = any(row_type.dim % 16 == 0 for row_type in self.row_types)
+        is_matrix = self.pooled and not self.inputs.variable_batch
+        return fills_lines and is_matrix and self.inputs.output_dtype == torch.float32
+
+    @property
     def bags_per_program(self) -> int:
         return min(1024 // self.row_types[-1].tile_columns, 32)
 

@@ -1,4 +1,5 @@
 import copy
+import re
 
 import pytest
 import torch
@@ -35,10 +36,7 @@ def test_the_output_code_holds_and_runs_the_text_that_eager_calls_run(device, mo
     counted(rig)
     code = "\n".join(run_and_get_code(rig.train, rig.draw(weighted=True))[1])
     # Inductor writes the signature and the stores of a Triton lookup.
-    assert all(
-        text.partition('@triton.jit(do_not_specialize=["T", "bags", "N"])\ndef lookup')[0] in code
-        for text in texts.values()
-    )
+    assert all(re.split(r"@triton.*\ndef lookup", text)[0] in code for text in texts.values())
 
 
 @pytest.mark.parametrize("tables", [1, 70])

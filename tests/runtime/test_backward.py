@@ -11,6 +11,7 @@ import tbe_inductor as tbe
 from tbe_inductor import errors
 from tbe_inductor.runtime import backward_queue
 
+from .. import oracle
 from ..rig import Rig, as_numpy, assert_same_bits, snapshot
 
 
@@ -151,6 +152,34 @@ def test_any_layout_of_gradient_ids_and_weights_works(device, compiled):
         call.indices, call.offsets = (x.repeat_interleave(2)[1::2] for x in (call.indices, call.offsets))
         call.weights = call.weights.detach().repeat_interleave(2)[1::2].requires_grad_()
         rig.train(call, make_grad=make_grad)
+
+
+LOSSES = {
+    "expanded": lambda out, x: out.sum() * x[0, 0],
+    "one row": lambda out, x: out.sum(0) @ x[0, :27],
+    "one column": lambda out, x: out.sum(1) @ x[:4, 0],
+    "transposed": lambda out, x: (x[:, :27] @ out.T).square().sum(),
+    "slice": lambda out, x: (torch.cat([x[:4, :2], out, x[:4, :3]], 1) @ x).square().sum(),
+}
+
+
+def test_any_layout_of_a_gradient_that_a_graph_makes_works(device):
+    """A compiled backward is handed contiguous gradients, so other layouts arise only within it."""
+    rigs, x = [Rig(device).attach("SGD", lr=1e-3) for _ in LOSSES], torch.randn(32, 32, device=device)
+    calls = [rig.draw(B=4, shortest=1) for rig in rigs]
+    for rig, call, loss in zip(rigs, calls, LOSSES.values(), strict=True):
+        size, terms = rig.terms(call)
+        output = torch.tensor(oracle.lookup(size, terms), device=device).view(4, 27).requires_grad_()
+        rig.pending = [(terms, as_numpy(torch.autograd.grad(loss(output, x.double()), output)[0]).ravel())]
+
+    @torch.compile(fullgraph=True)
+    def total():
+        each = zip(rigs, calls, LOSSES.values(), strict=True)
+        return sum(loss(rig.module(call.indices, call.offsets), x) for rig, call, loss in each)
+
+    total().backward()
+    for rig in rigs:
+        rig.expect_update()
 
 
 @pytest.mark.parametrize("pooled", [True, False])
