@@ -4,7 +4,7 @@ VENV ?= .venv
 TORCH ?= torch>=2.11,<2.15
 BIN := $(VENV)/bin
 
-.PHONY: demo quick test accept test-oldest test-recbole benchmark benchmark-sharded gpu compiler
+.PHONY: demo quick test test-all accept test-oldest test-recbole benchmark benchmark-sharded gpu compiler
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m tbe_inductor demo
@@ -13,7 +13,10 @@ test: $(VENV)/.installed-test $(VENV)/.installed-torchrec
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow'
+
+test-all: test
+	$(BIN)/pytest -n 2 --dist loadfile -m slow
 
 # The eager C++ path, the patterns and the rules of the house.
 quick: $(VENV)/.installed-test

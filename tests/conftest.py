@@ -1,5 +1,9 @@
+import gc
 import logging
 import os
+
+# Idle threads would spin on the cores that pytest's other process needs. OpenMP reads this when torch is imported.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 import pytest
 import torch
@@ -20,6 +24,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "gpu" in item.keywords and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+    gc.freeze()  # or each collection would walk through all that has been imported
 
 
 @pytest.fixture(autouse=True)

@@ -5,6 +5,7 @@ import dataclasses
 import sys
 
 import numpy as np
+import pytest
 import torch
 
 import tbe_inductor as tbe
@@ -15,6 +16,11 @@ from . import oracle
 TABLES = (tbe.Table(23, 12, name="a"), tbe.Table(5, 3, name="b", pooling="mean"))
 FEATURES = {"x": "a", "y": "b", "z": "a"}
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
+
+
+def slow(*values):
+    """Parameters of a test that only `make test-all` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def as_numpy(tensor):

@@ -38,6 +38,7 @@ def test_the_demo_learns():
 
 
 @pytest.mark.skipif(not MOVIELENS.exists(), reason="needs the MovieLens data")
+@pytest.mark.slow
 def test_movielens_reaches_the_auc_of_stock_pytorch():
     *_, stock, ours = python("examples/movielens.py", "--data", MOVIELENS).splitlines()
     assert re.fullmatch(r"test AUC 0\.\d{4}", ours)

@@ -8,7 +8,7 @@ import torch
 
 import tbe_inductor as tbe
 
-from .rig import Rig
+from .rig import Rig, slow
 
 hypothesis = pytest.importorskip("hypothesis")
 st = hypothesis.strategies
@@ -67,7 +67,10 @@ def random_rig(seed, device, compiled):
     return rig, calls()
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize(
+    ("seed", "compiled"),
+    [*((seed, False) for seed in range(4)), (2, True), slow(4, False), *(slow(seed, True) for seed in (0, 1, 3, 4))],
+)
 def test_training_matches_the_oracle(seed, device, compiled, request):
     rig, calls = random_rig(seed + 8 * compiled, device, compiled)
 

@@ -62,7 +62,7 @@ class QuantizedTable(PlacedTable):
             reader._tables_changed()
 
     def tied(self, spec: TableSpec) -> "QuantizedTable":
-        """A second table that shares this one's rows, as tied weights do, with the name, pooling and padding of `spec`."""
+        """A second table that shares these rows, as tied weights do, with the name, pooling and padding of `spec`."""
         table = QuantizedTable(spec, "meta")
         table.adopt(self.weight, self.row_map)
         table._device, table.loss, table._ties = self._device, self.loss, self._ties

@@ -14,7 +14,7 @@ from tbe_inductor.runtime import bounds
 
 from .. import oracle
 from ..optim.test_optimize import OPTIMIZERS
-from ..rig import Rig, as_numpy, assert_close, assert_same_bits, our_python, snapshot
+from ..rig import Rig, as_numpy, assert_close, assert_same_bits, our_python, slow, snapshot
 from ..serving.rig import Served
 from ..test_programs import MOVIELENS, ROOT
 from .cpp import check_syntax
@@ -162,7 +162,7 @@ def follows_the_cpu(gpu, ours, theirs, batches):
     return gpu.codes[-1]
 
 
-@pytest.mark.parametrize("name", ["Adam", "AdamW"])
+@pytest.mark.parametrize("name", ["Adam", slow("AdamW")])
 def test_a_whole_step_under_optimize_moves_the_rows_that_torch_moves(gpu, name):
     def training(model, line):
         optimizer = OPTIMIZERS[name](model.parameters())
@@ -184,6 +184,7 @@ def test_a_whole_step_under_optimize_moves_the_rows_that_torch_moves(gpu, name):
 
 
 @pytest.mark.skipif(not MOVIELENS.exists(), reason="needs the MovieLens data")
+@pytest.mark.slow
 def test_the_movielens_model_gives_the_numbers_of_the_cpu(gpu, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
     movielens = pytest.importorskip("movielens")

@@ -21,6 +21,7 @@ def test_the_dlrm_learns_under_torchrun(tmp_path, monkeypatch):
     assert losses[-1] < 0.55 < losses[0]
 
 
+@pytest.mark.slow
 def test_the_sharded_benchmark_verifies_and_reports(tmp_path):
     tiny = ["--workload", "kaggle", "--max-rows", 20, "--batch-size", 4, "--rounds", 1]
     python("-m", "benchmarks.sharded", *tiny, "--json", tmp_path / "r.json")

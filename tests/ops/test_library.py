@@ -39,8 +39,8 @@ def test_the_unpooled_lookup_passes_opcheck(device):
 
 def test_a_spec_of_a_later_format_is_refused():
     rig = Rig()
-    call, text = rig.draw(), rig.module._spec_text.replace('"version":2', '"version":3')
-    with pytest.raises(tbe.errors.ConfigError, match="format 3"):
+    call, text = rig.draw(), rig.module._spec_text.replace('"version":3', '"version":4')
+    with pytest.raises(tbe.errors.ConfigError, match="format 4"):
         torch.ops.tbe_inductor.lookup(call.indices, call.offsets, None, None, text, rig.module.table_weights())
 
 

@@ -110,8 +110,10 @@ def test_an_interrupt_at_any_line(build, monkeypatch):
     assert sum(error is not None for error in kept) > 200
 
 
-def test_ctrl_c_waits_for_launches_that_are_python():
-    handler, done = signal.getsignal(signal.SIGINT), []
+def test_ctrl_c_waits_for_launches_that_are_python(request):
+    handler, done = signal.default_int_handler, []
+    inherited = signal.signal(signal.SIGINT, handler)  # a shell has its background jobs ignore it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     with pytest.raises(KeyboardInterrupt):
         uninterruptible(lambda: (signal.raise_signal(signal.SIGINT), done.append(True)))()
     assert done

@@ -14,7 +14,7 @@ import tbe_inductor as tbe
 from tbe_inductor.ops.held import is_small
 from tbe_inductor.runtime import loader
 
-from ..rig import our_python
+from ..rig import our_python, slow
 
 optim = torch.optim
 OPTIMIZERS = {
@@ -255,14 +255,14 @@ def test_any_other_is_right_and_warns_once_for_a_table(habit):
     assert len({message.split("'")[1] for message in warned}) == len(warned) >= 1
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", [*range(10), *map(slow, range(10, 40))])
 def test_a_drawn_program_equals_the_stock_one(seed):
     choose = random.Random(seed)
     model = Model(choose.choice(["", "", "tied", "indexed"]))
     compare(model, choose.choice(list(OPTIMIZERS)), choose.choices(SMALL + DENSE, k=8))
 
 
-@pytest.mark.parametrize("backend", ["inductor", "tbe"])
+@pytest.mark.parametrize("backend", [slow("inductor"), "tbe"])
 def test_habits_under_compilation(backend):
     assert not compare(Model(), "Adam", [habit for habit in SMALL if habit not in ("freeze", "resume")], backend)
     assert compare(Model(), "Adam", DENSE[:-1], backend)
@@ -297,7 +297,7 @@ def test_rows_sleep_and_wake_unnoticed(name):
 
 
 @pytest.mark.parametrize("backend", [None, "tbe"])
-@pytest.mark.parametrize("make", [optim.SparseAdam, OPTIMIZERS["momentum"], optim.Adagrad])
+@pytest.mark.parametrize("make", [optim.SparseAdam, OPTIMIZERS["momentum"], slow(optim.Adagrad)])
 def test_sparse_tables(make, backend):
     model = Model(sparse=True)
     model.head.requires_grad_(False)
@@ -377,7 +377,9 @@ def test_jagged_ids(backend):
     torch.testing.assert_close([p.grad + 0 for p in model.parameters()], [p.grad for p in twin.parameters()])
 
 
-@pytest.mark.parametrize(("name", "use"), [("Adam", ""), ("momentum", "indexed"), ("AdamW", "tied"), ("SGD", "clip")])
+@pytest.mark.parametrize(
+    ("name", "use"), [("Adam", ""), slow("momentum", "indexed"), slow("AdamW", "tied"), ("SGD", "clip")]
+)
 def test_a_whole_step_is_one_graph(fast_device, name, use):
     model = Model(use).to(fast_device)
     ours, stock = Loop(model, OPTIMIZERS[name], True), Loop(model, OPTIMIZERS[name], False)

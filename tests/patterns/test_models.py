@@ -8,11 +8,12 @@ from torch import nn
 
 import tbe_inductor as tbe
 
+from ..rig import slow
 from . import models
 from .twins import train_alike
 
 
-@pytest.mark.parametrize("cls", [models.DeepFM, models.DCNv2, models.DIN, models.TwoTower])
+@pytest.mark.parametrize("cls", [models.DeepFM, slow(models.DCNv2), models.DIN, slow(models.TwoTower)])
 def test_a_recommender_trains_as_in_eager_pytorch(fast_device, cls):
     model, batches = cls().to(fast_device), [models.draw(B, fast_device) for B in (6, 9, 17)]
     report = tbe.explain(model, *batches[0])
@@ -22,6 +23,7 @@ def test_a_recommender_trains_as_in_eager_pytorch(fast_device, cls):
     assert addresses == [parameter.data_ptr() for parameter in model.parameters()]
 
 
+@pytest.mark.slow
 def test_torchrecs_dlrm_trains_as_in_eager_pytorch():
     torchrec = pytest.importorskip("torchrec")
     from torchrec.models.dlrm import DLRM

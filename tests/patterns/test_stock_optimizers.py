@@ -13,6 +13,7 @@ from torch import nn
 import tbe_inductor as tbe
 
 from .. import oracle, rig
+from ..rig import slow
 from .twins import Rewritten, assert_close, train_alike
 
 
@@ -50,7 +51,7 @@ def expect_step(model, tables, ids, grad, **options):
         rig.assert_close(model.get_submodule(name).weight, table.weight)
 
 
-@pytest.mark.parametrize("backend", [None, "inductor", "tbe"])
+@pytest.mark.parametrize("backend", [None, slow("inductor"), "tbe"])
 @pytest.mark.parametrize("breaks", [False, True], ids=["whole", "broken"])
 def test_each_touched_row_is_updated_once_however_the_model_is_run(fast_device, backend, breaks):
     model = Pair(breaks).to(fast_device)

@@ -63,7 +63,7 @@ def test_kernels_compiles_for_a_named_gpu_unless_triton_interprets(command):
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     line = [sys.executable, *"-m tbe_inductor kernels --tables 9x3 --optimizer none --arch sm_90".split()]
     printed = subprocess.check_output(line, env=environment, text=True)
-    assert re.search(r"registers +spilled bytes +widest load\n# lookup_kernel +\d\d+ +0 +4 bytes\n$", printed)
+    assert re.search(r"spilled bytes +widest load +warps +KB in flight\n# lookup_kernel +\d\d+ +0 +4 bytes ", printed)
 
 
 def test_env_names_the_versions_and_settings(command, monkeypatch):

@@ -78,6 +78,10 @@ def int4():
     serve(["int4"])
 
 
+def pruned():
+    serve(["int4"], keep={"int4": torch.arange(9) > 2})
+
+
 def coded():
     serve(["int8", "int4", "int2"], keep={"int4": torch.arange(9) > 2})
 
@@ -87,7 +91,7 @@ def requantised():
 
 
 if __name__ == "__main__":
-    cases = (plain, narrow, odd, everything, clipped, optimized, cached, fp8, int8, int4, coded, requantised)
+    cases = (plain, narrow, odd, everything, clipped, optimized, cached, fp8, int8, int4, pruned, coded, requantised)
     architecture, *names = sys.argv[1:]
     chosen = [case for case in cases if not names or case.__name__ in names]
     print(json.dumps({case.__name__: compile_for(architecture, case) for case in chosen}))

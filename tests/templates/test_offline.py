@@ -8,11 +8,15 @@ import pytest
 
 from tbe_inductor.review.offline import Usage
 
+from ..rig import slow
+
 pytest.importorskip("triton")
 
 
 # Every case for one GPU of each make. NVIDIA's others differ in their last stage only.
-@pytest.fixture(scope="module", params=["sm_90", "gfx942", "sm_80 plain cached fp8", "sm_100 plain cached fp8"])
+@pytest.fixture(
+    scope="module", params=["sm_90", *map(slow, ["gfx942", "sm_80 plain cached fp8", "sm_100 plain cached fp8"])]
+)
 def target(request):
     return request.param.split()
 
