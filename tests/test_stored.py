@@ -33,3 +33,11 @@ def test_a_program_of_pruned_tables_runs(compiled):
     rows = torch.arange(72).view(9, 8) / 8
     torch.testing.assert_close(ours, torch.cat([rows[[3, 7]], rows[[1, 4]]], 1))
     torch.testing.assert_close(stock, torch.stack([rows[3] / 2, rows[7], rows[1], torch.zeros(8)]))
+
+
+def test_a_program_of_stock_tables_runs_and_names_a_bad_id_in_their_terms():
+    program, ids = torch.export.load(DATA / "program-v3.pt2").module(), torch.tensor([[0, 8, 3, 3], [2, 1, 7, 4]])
+    rows = (torch.arange(72).view(9, 8) / 8)[ids]
+    torch.testing.assert_close(program(ids), torch.cat([rows[:, :2].sum(1), -rows[:, 2:].mean(1)], 1))
+    with pytest.raises(IndexError, match=r"input.flatten\(\)\[1\] is 9"):
+        program(ids + 1)
