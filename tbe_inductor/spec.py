@@ -101,6 +101,11 @@ class Table:
         check_choice(f"{table}: placement", self.placement, PLACEMENTS)
 
 
+def header_bytes(format: str) -> int:
+    """Integer codes follow a float16 scale and a float16 bias."""
+    return 4 * format.startswith("int")
+
+
 class TableSpec(NamedTuple):
     """A table as the ops see it. Its dtype is its tensor's, so that `module.half()` needs no new spec."""
 
@@ -128,8 +133,8 @@ class TableSpec(NamedTuple):
 
     @property
     def row_bytes(self) -> int:
-        """Of a quantised row. Integer codes follow a float16 scale and a float16 bias."""
-        return 4 * self.format.startswith("int") + (self.dim * FORMATS[self.format] + 7) // 8
+        """Of a quantised row."""
+        return header_bytes(self.format) + (self.dim * FORMATS[self.format] + 7) // 8
 
 
 class FeatureSpec(NamedTuple):

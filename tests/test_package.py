@@ -54,6 +54,10 @@ def test_no_modules_import_one_another():
     graphlib.TopologicalSorter(imports).prepare()
 
 
+# Subclasses override these, as torch's own modules do.
+OVERRIDDEN = ("_apply", "_get_name", "_load_from_state_dict", "_save_to_state_dict")
+
+
 def private_uses(source):
     """What the text names of torch's private modules, of its classes' private attributes, and of Inductor's objects."""
     module = torch.nn.Linear(1, 1)
@@ -67,9 +71,11 @@ def private_uses(source):
         if isinstance(node, ast.Attribute):
             name, owner = ast.unparse(node), ast.unparse(node.value)
             is_op = owner.endswith("aten")
-            is_own = owner in ("self", "super()", "cls", "nn.Module")
+            is_own = owner in ("self", "super()", "cls", "nn.Module") and node.attr in OVERRIDDEN
             found += [name] * (name.startswith("torch.") and "._" in name and not is_op)
             found += [name] * (node.attr in private and not is_op and not is_own)
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            found += [node.value] * ((node.value in private and node.value[0] == "_") or "torch._C" in node.value)
         elif isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
             names = [f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names]
             found += [name for name in names if name.startswith("torch.") and "._" in name]
@@ -77,7 +83,14 @@ def private_uses(source):
 
 
 def test_only_compat_touches_private_torch():
-    for sample in ("from torch import _C", "torch._C.x", "tensor._version", "layer._buffers", "buffer.get_name()"):
+    for sample in (
+        "from torch import _C",
+        "torch._C.x",
+        "x._version",
+        "self._buffers",
+        "x['_modules']",
+        "x.get_name()",
+    ):
         assert private_uses(sample)
     assert not {
         str(path): uses

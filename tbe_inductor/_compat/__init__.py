@@ -42,6 +42,7 @@ __all__ = [
     "get_decompositions",
 ]
 
+BUILTIN_MODULES = "torch._C._nn torch._C._special torch._C._linalg"  # of functions that Dynamo's graphs call
 DUAL_LEVEL = "torch.autograd.forward_ad._current_level"
 _PLAIN_TYPES = {torch.Tensor, torch.nn.Parameter, type(None)}
 _version = operator.attrgetter("_version")
@@ -119,6 +120,16 @@ def own_parameters(module: Any) -> dict[str, Any]:
 
 def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
+
+
+def module_state(module: torch.nn.Module, without: str) -> dict[str, Any]:
+    """What `__setstate__` takes, less one Parameter."""
+    state = torch.nn.Module.__getstate__(module)
+    return {**state, "_parameters": {key: value for key, value in module._parameters.items() if key != without}}
+
+
+def without_submodules(state: dict[str, Any]) -> dict[str, Any]:
+    return {**state, "_modules": {}}
 
 
 def copy_forward_hooks(source: torch.nn.Module, target: torch.nn.Module) -> None:

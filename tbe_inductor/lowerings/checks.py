@@ -13,7 +13,7 @@ from ..runtime import bounds
 from ..spec import Spec
 from ..templates import BoundsErrors, Helper
 from . import package
-from .launcher import GraphLauncher, Notes
+from .launcher import GraphLauncher, LoweringState
 from .templates import Global
 
 
@@ -64,7 +64,7 @@ def report(launcher: GraphLauncher, spec: Spec, errors: Any, features: Any, firs
             codegen.write_line(wrapper, f"if any({found}): {_module(wrapper, 'bounds')}.{call}")
 
         launcher.then(write, [errors, features, table])
-    Notes.of_graph().bounds_errors.append(errors)
+    LoweringState.of_graph().bounds_errors.append(errors)
 
 
 def check_ids(launcher: GraphLauncher, spec: Spec, any_outside: Any, ids: Sequence[Any]) -> None:
@@ -76,7 +76,7 @@ def check_ids(launcher: GraphLauncher, spec: Spec, any_outside: Any, ids: Sequen
 
     done = codegen.Statement(launcher.device, write, inputs, layout=launcher.layout([0], torch.int64))
     done.is_kept = True
-    Notes.of_graph().bounds_errors.append(done)
+    LoweringState.of_graph().bounds_errors.append(done)
 
 
 def report_backward(launcher: GraphLauncher, specs: Sequence[Spec], errors: Any) -> None:

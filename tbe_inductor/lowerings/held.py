@@ -26,7 +26,7 @@ aten = torch.ops.aten
 _COPIES = (aten.clone.default, aten.alias.default, aten.detach.default, aten.copy.default)
 
 
-class Unmade(NamedTuple):
+class LookupTerm(NamedTuple):
     """A term of a gradient that only the graph's own update reads."""
 
     spec: Spec
@@ -39,7 +39,7 @@ class Unmade(NamedTuple):
 class Terms:
     """Stands in for a lowered tensor."""
 
-    terms: list[Unmade]
+    terms: list[LookupTerm]
 
 
 @lowers(held.table_grads, gives_tensors=False)
@@ -54,7 +54,7 @@ def _(*args: Any) -> list[Any]:
         written = graphs.written_between(node, node.graph.output_node())
         kept: Any = fx.node.map_arg((*node.args[:3], node.args[5]), lambda source: intact(source, written))
         batch, grad = Batch(kept[0], kept[1], kept[2], batch.batch_sizes), kept[3]
-        results.update({i: Terms([Unmade(spec, batch, grad, i)]) for i, use in wanted.items() if use == "update"})
+        results.update({i: Terms([LookupTerm(spec, batch, grad, i)]) for i, use in wanted.items() if use == "update"})
     for use, lower in (
         ("host", codegen.fallback(held.table_grads)),
         ("dense", inductor.lowering_of(library.table_grads)),

@@ -22,7 +22,7 @@ _VIEWS = (aten.reshape.default, aten.slice.Tensor)
 
 
 @dataclasses.dataclass
-class Notes:
+class LoweringState:
     """What the lowerings of one graph tell those that come later."""
 
     backend: str = ""  # set by a review, which may want the kernels of another device
@@ -32,15 +32,15 @@ class Notes:
     gradients: dict[torch.fx.Node, list[Any]] = dataclasses.field(default_factory=dict)  # by the `update` to take them
 
     @staticmethod
-    def of_graph() -> "Notes":
-        return inductor.attributes().setdefault("tbe_notes", Notes())
+    def of_graph() -> "LoweringState":
+        return inductor.attributes().setdefault("tbe_notes", LoweringState())
 
 
 class GraphLauncher(Launcher):
     """Serves one op."""
 
     def __init__(self, device: torch.device) -> None:
-        self.backend, self.device = Notes.of_graph().backend or backend_for(device), device
+        self.backend, self.device = LoweringState.of_graph().backend or backend_for(device), device
         self.after: list[Any] = []  # buffers that have to be complete before any launch
         self.aligned: set[str] = set()  # inputs on the CPU that start at a multiple of 16 bytes
         self.into_cat = False  # whether an output's layout is left to the `cat` that it is a piece of
@@ -91,7 +91,9 @@ class GraphLauncher(Launcher):
         def of(buffer: Any) -> int:
             offset, itemsize = inductor.offset_of(buffer), buffer.dtype.itemsize
             name = inductor.name_of(buffer)
-            is_known = name in self.aligned or not inductor.may_be_unaligned(buffer) or bool(Notes.of_graph().backend)
+            is_known = (
+                name in self.aligned or not inductor.may_be_unaligned(buffer) or bool(LoweringState.of_graph().backend)
+            )
             return math.gcd(16, int(offset) * itemsize) if is_known and offset.is_number else itemsize
 
         return min(of(codegen.in_memory(buffer)) for buffer in buffers)

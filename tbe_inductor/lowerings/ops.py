@@ -15,7 +15,7 @@ from ..ops import library, sparse, stock
 from ..spec import Spec
 from ..templates import Inputs
 from . import checks, epilogue, package
-from .launcher import GraphLauncher, Notes
+from .launcher import GraphLauncher, LoweringState
 
 aten = torch.ops.aten
 
@@ -32,7 +32,7 @@ def lowers(op: Any, gives_tensors: bool = True) -> Callable[[Callable[..., Any]]
     return register
 
 
-class _Reading:
+class _LookupArguments:
     """The start of an op that reads tables: its checks, and then its plan."""
 
     def __init__(self, args: Sequence[Any], row_maps: Sequence[Any] | None) -> None:
@@ -75,7 +75,7 @@ class _Reading:
         """A cache, and the pinning of host memory, belong to the host: one call of it comes before the kernels."""
         launcher, spec = self.launcher, self.spec
         cached = [i for i in spec.hosted if spec.tables[i].placement == "cached"]
-        Notes.of_graph().hosted += [self.weights[i] for i in spec.hosted]
+        LoweringState.of_graph().hosted += [self.weights[i] for i in spec.hosted]
         if not cached and (launcher.device.type == "cpu" or not spec.hosted):
             return {}
         inductor.disable_cudagraphs("a lookup reads tables in host memory")
@@ -92,12 +92,14 @@ class _Reading:
 
 @lowers(library.lookup)
 def _(*args: Any) -> Any:
-    reading = _Reading(args, library.LookupOptions(*args[6:]).row_maps)
+    reading = _LookupArguments(args, library.LookupOptions(*args[6:]).row_maps)
     launcher, spec, node = reading.launcher, reading.spec, reading.node
     fusion = epilogue.find(node, spec)
     cat = _cat_of(fusion.nodes[-1] if fusion else node) if spec.pooled and spec.output_dtype != torch.uint8 else None
     if fusion and launcher.backend == "triton" and not cat:
-        is_beyond_inductor = fusion.is_reshaped or (fusion.is_beyond_interpreter and not Notes.of_graph().backend)
+        is_beyond_inductor = fusion.is_reshaped or (
+            fusion.is_beyond_interpreter and not LoweringState.of_graph().backend
+        )
         fusion = fusion if launcher.device.type == "cpu" and is_beyond_inductor else None
     if cat:
         launcher.into_cat = True
@@ -109,7 +111,7 @@ def _(*args: Any) -> Any:
             plan, errors = reading.plan("lookup", **inputs)
             output = plan.look_up(reading.batch, list(map(codegen.size_of, node.meta["val"].shape)), errors, **operands)
             checks.report(launcher, spec, errors, plan.features, reading.weights[0])
-        Notes.of_graph().lookups.append((spec, plan.variant, inductor.name_of(output)))
+        LoweringState.of_graph().lookups.append((spec, plan.variant, inductor.name_of(output)))
         return output
 
     return epilogue.defer(fusion, launcher, look_up) if fusion else look_up({})
@@ -132,7 +134,7 @@ def _cat_of(result: fx.Node) -> fx.Node | None:
 
 @lowers(library.prefetch)
 def _(*args: Any) -> None:
-    reading = _Reading(args, args[6])
+    reading = _LookupArguments(args, args[6])
     if any(table.placement == "cached" for table in reading.spec.tables):
         plan, errors = reading.plan("prefetch")
         plan.prefetch(reading.batch, errors)
@@ -141,7 +143,7 @@ def _(*args: Any) -> None:
 
 @lowers(library.weight_grad)
 def _(*args: Any) -> Any:
-    reading = _Reading(args, args[7])
+    reading = _LookupArguments(args, args[7])
     plan, errors = reading.plan("weight_grad")
     output = plan.weight_grad(reading.batch, args[6], errors)
     checks.report_backward(reading.launcher, [reading.spec], errors)

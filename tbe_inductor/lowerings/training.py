@@ -19,7 +19,7 @@ from ..ops.training import TracedStep
 from ..rules import Rule
 from . import checks
 from .held import Terms, intact
-from .launcher import GraphLauncher, Notes
+from .launcher import GraphLauncher, LoweringState
 from .ops import lowers
 
 aten = torch.ops.aten
@@ -39,14 +39,14 @@ def _(handle: Any, tables: list[Any], after: list[Any], *arguments: Any) -> None
                 inductor.keep_from_reuse(codegen.with_bases(inductor.name_of(codegen.in_memory(buffer))))
         _call_host(training.submit, handle, tables, after, *kept)
     else:
-        Notes.of_graph().gradients.setdefault(taker, []).extend(training.gradients_of(*kept))
+        LoweringState.of_graph().gradients.setdefault(taker, []).extend(training.gradients_of(*kept))
 
 
 @lowers(training.update)
 def _(
     handle: Any, weights: list[Any], state: list[Any], seeds: list[Any], grads: list[Any], hypers: Any, text: str
 ) -> None:
-    step, gradients = TracedStep.parse(text), Notes.of_graph().gradients.pop(inductor.current_node(), [])
+    step, gradients = TracedStep.parse(text), LoweringState.of_graph().gradients.pop(inductor.current_node(), [])
     targets, sweeps, tensors, remaining_seeds = {}, [], iter(state), iter(seeds)
     for table, weight in zip(step.tables, weights, strict=True):
         rule, count = Rule.by_key[table.rule], next(tensors) if table.is_counted else None
@@ -88,7 +88,9 @@ def _gradients_of(numbers: Sequence[int], grads: Sequence[Terms]) -> list[Pendin
 
 def _update(gradients: Sequence[PendingGradient], targets: dict[int, Target], hypers: Any) -> None:
     launcher = GraphLauncher(inductor.device_of(gradients[0].grad))
-    launcher.after += Notes.of_graph().bounds_errors  # a bad batch of any lookup raises before any table changes
+    launcher.after += (
+        LoweringState.of_graph().bounds_errors
+    )  # a bad batch of any lookup raises before any table changes
     plan = UpdatePlan(launcher, gradients, targets)
     checks.report_backward(launcher, plan.specs, plan.run(*plan.bind(gradients, launcher.contiguous(hypers))))
 
@@ -97,7 +99,7 @@ def _call_host(op: Any, *args: Any) -> None:
     """The handle comes first and is on the CPU, so the call stays out of CUDA graphs."""
     codegen.fallback(op)(*args)
     if not inductor.is_backward():  # no op names these as written, and the lookups that read them have to come first
-        codegen.mark_written(inductor.last_call(op), Notes.of_graph().hosted)
+        codegen.mark_written(inductor.last_call(op), LoweringState.of_graph().hosted)
 
 
 def _taker(submit: fx.Node) -> fx.Node | None:

@@ -56,7 +56,7 @@ class StockTable:
     name: str = dataclasses.field(compare=False)
 
     def __hash__(self) -> int:
-        return id(self._parameters)  # `module` may be a weak proxy
+        return id(_compat.own_parameters(self))  # `module` may be a weak proxy
 
     @property
     def weight(self) -> Tensor:
@@ -84,7 +84,7 @@ class StockTable:
 
     def attach(self, owner: Any, handle: Tensor | None, text: str) -> None:
         """With no owner, the module is the stock one again."""
-        owners.note(self._parameters.get("weight"), self.name, owner is not None)
+        owners.note(_compat.own_parameters(self).get("weight"), self.name, owner is not None)
         if owner is None:
             del vars(self.module)["_tbe"]
             if "_stock_class" in vars(self.module.__class__):

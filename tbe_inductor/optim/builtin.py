@@ -25,7 +25,7 @@ def _trust(weight_norm: Tensor, update_norm: Tensor, eta: Tensor | float = 1.0) 
 class SGD(FusedOptimizer):
     """Plain gradient descent. It keeps no state, and so has no momentum."""
 
-    _rests = True
+    _zero_grad_is_noop = True
 
     def __init__(self, params: Modules, lr: float = 0.01, **options: Any) -> None:
         super().__init__(params, {"lr": lr}, **options)
@@ -37,7 +37,7 @@ class SGD(FusedOptimizer):
 class Adagrad(FusedOptimizer):
     """Divides each element's gradient by the root of the sum of its squares so far."""
 
-    _rests = True
+    _zero_grad_is_noop = True
     elementwise_state = ("sum",)
 
     def __init__(self, params: Modules, lr: float = 0.01, *, eps: float = 1e-8, **options: Any) -> None:
@@ -51,7 +51,7 @@ class Adagrad(FusedOptimizer):
 class RowwiseAdagrad(FusedOptimizer):
     """Adagrad with one sum for each row, of the mean of its squared gradient."""
 
-    _rests = True
+    _zero_grad_is_noop = True
     rowwise_state = ("sum",)
 
     def __init__(self, params: Modules, lr: float = 0.01, *, eps: float = 1e-8, **options: Any) -> None:

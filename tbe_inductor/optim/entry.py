@@ -20,7 +20,7 @@ from . import formulas
 from .exchange import IgnoredByDDP
 from .fused import FusedOptimizer
 from .optimized import Optimized, subclass
-from .ownership import AnyTable, TableBinding, as_list, find_tables
+from .ownership import AnyTable, TableBinding, as_list, excluded_tables, find_tables
 from .replicas import refuse_fsdp
 from .torch_tables import Group, TorchTable, TorchTables
 
@@ -48,7 +48,7 @@ def optimize(
     if isinstance(inner, FusedOptimizer):
         return optimizer
     exclude = as_list(exclude)
-    excluded = find_tables(exclude)
+    excluded = excluded_tables(exclude)
     found = [table for table in find_tables(_unwrapped(model)) if table not in excluded]
     refuse_fsdp(found)
     companions = list(dict.fromkeys(t.owner.optimizer for t in found if isinstance(t.owner, TableBinding)))

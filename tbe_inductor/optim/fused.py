@@ -16,7 +16,7 @@ from ..runtime import bounds
 from ..runtime.commit import Commit, without_grad
 from ..spec import check_choice
 from . import accumulation, checkpoint, settings, traced
-from .ownership import TableBinding, as_list, by_weight, find_tables
+from .ownership import TableBinding, as_list, by_weight, excluded_tables, find_tables
 from .replicas import refuse_fsdp, refuse_replicas
 from .tables import OptimizerTables
 from .tracing import check_declarations
@@ -43,6 +43,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         stochastic_rounding: Whether float16 and bfloat16 rows are rounded without bias, or to nearest.
         in_backward: Whether `backward()` updates, or leaves held gradients in `.grad` for `step()`.
         exclude: Modules whose tables are left alone.
+        **unknown: Refused, with a list of the options that there are.
     """
 
     elementwise_state: ClassVar[Sequence[str]] = ()
@@ -52,7 +53,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     _step_supports_amp_scaling = True
     # `apply_optimizer_in_backward` constructs one for a bare Parameter. It trains nothing: a sharder takes its place.
     _awaits_sharder = False
-    _rests: ClassVar[bool] = False  # whether a gradient of zero leaves a row and its state as they are
+    _zero_grad_is_noop: ClassVar[bool] = False  # whether a gradient of zero leaves a row and its state as they are
     _norms: tuple[Tensor, ...] = ()  # that clipping has found since the last step
 
     def __init__(
@@ -86,7 +87,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         )
         self._decays_itself = "weight_decay" in defaults
         self._options = tuple(options)
-        self._excluded = find_tables(exclude)
+        self._excluded = excluded_tables(exclude)
         self._in_backward = in_backward
         self._tables = OptimizerTables(self)
         self._constructed = False

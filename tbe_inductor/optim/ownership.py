@@ -33,7 +33,7 @@ class Orphan:
 
     @property
     def weight(self) -> Any:
-        return self._parameters.get("weight")
+        return _compat.own_parameters(self).get("weight")
 
     def attach(self, *_: object) -> None:
         """Nothing looks it up any more."""
@@ -43,7 +43,7 @@ class Orphan:
         return vars(self)
 
 
-class Place:
+class ParameterBinding:
     """A Parameter's place in an optimizer. Tables with tied weights share one.
 
     A module keeps its optimizer alive, so nothing that the optimizer holds may keep the module or the optimizer
@@ -80,7 +80,7 @@ class Place:
         self._optimizer = weakref.ref(vars(self).pop("optimizer"))
 
 
-def _replace(owner: weakref.ref[Place], position: int, orphan: Any, _: object) -> None:
+def _replace(owner: weakref.ref[ParameterBinding], position: int, orphan: Any, _: object) -> None:
     if alive := owner():
         alive.tables[position] = orphan
 
@@ -96,7 +96,7 @@ def until_deleted(optimizer: Any, attribute: str) -> weakref.ref[Any]:
     return weakref.ref(optimizer, functools.partial(vars(optimizer).pop, attribute))
 
 
-class TableBinding(Place):
+class TableBinding(ParameterBinding):
     """In a `tbe.optim` optimizer."""
 
     text = ""  # that its tables have been given
@@ -170,6 +170,13 @@ def as_list(modules: Any) -> list[Any]:
         if isinstance(modules, Iterable) and not isinstance(modules, nn.Module | dict | Tensor)
         else [modules]
     )
+
+
+def excluded_tables(exclude: Any) -> list[AnyTable]:
+    exclude = as_list(exclude)
+    if wrong := [own for own in exclude if not isinstance(own, nn.Module)]:
+        raise ArgumentTypeError(f"exclude takes modules, such as `model.user`, and not {type(wrong[0]).__name__}.")
+    return find_tables(exclude)
 
 
 def find_tables(modules: Any) -> list[AnyTable]:

@@ -43,7 +43,7 @@ class OptimizerTables:
         self._optimizer, self.bindings, self.seed = until_deleted(optimizer, "_tables"), list(bindings), seed
         self.attributes = vars(optimizer)
         self._handle = new_handle(self)
-        self._lent_handle: Callable[[], Tensor | None] = weakref.ref(self._handle)
+        self._shared_handle: Callable[[], Tensor | None] = weakref.ref(self._handle)
         self.lost: list[str] = []  # tables that a newer optimizer has taken
         self.updater = Updater()
         self.updates = 0  # since the last step()
@@ -67,7 +67,7 @@ class OptimizerTables:
     @property
     def handle(self) -> Tensor:
         """The very tensor that lookups are given, if they are. Dynamo traces this."""
-        lent = self._lent_handle()
+        lent = self._shared_handle()
         return self._handle if lent is None else lent
 
     @property
@@ -180,10 +180,10 @@ class OptimizerTables:
         owners = [owner if isinstance(owner, TableBinding) else None for owner in owners]
         return [
             (
-                heir._tables,
-                gradient._replace(tables=tuple(o.number if o and o.optimizer is heir else None for o in owners)),
+                new_owner._tables,
+                gradient._replace(tables=tuple(o.number if o and o.optimizer is new_owner else None for o in owners)),
             )
-            for heir in dict.fromkeys(owner.optimizer for owner in owners if owner)
+            for new_owner in dict.fromkeys(owner.optimizer for owner in owners if owner)
         ]
 
     def check_compiled(self, gradients: Sequence[PendingGradient]) -> None:
@@ -261,8 +261,8 @@ class OptimizerTables:
     def _warn_if_unused(self, gradients: Sequence[PendingGradient]) -> None:
         """AOTAutograd makes zeros of the gradient of an output that is not used, and leaves no trace of that."""
         optimizer = self.optimizer
-        rests = vars(type(optimizer)).get("_rests")  # a subclass may have another rule
-        groups = [g for g in optimizer.param_groups if g["weight_decay"] or g["max_norm"] or not rests]
+        is_noop = vars(type(optimizer)).get("_zero_grad_is_noop")  # a subclass may have another rule
+        groups = [g for g in optimizer.param_groups if g["weight_decay"] or g["max_norm"] or not is_noop]
         idle = [self.bindings[n] for gradient in gradients for n in idle_tables(gradient)] if groups else []
         if names := [b.name for b in idle if any(optimizer.param_groups[b.group] is group for group in groups)]:
             self._has_warned_of_zeros = True
@@ -299,7 +299,7 @@ class OptimizerTables:
         handle = self.handle if self.optimizer._in_backward else None
         if handle is self._handle:  # one that keeps the optimizer alive, for an outstanding backward
             handle = new_handle(self)
-            vars(handle)["optimizer"], self._lent_handle = self.optimizer, weakref.ref(handle)
+            vars(handle)["optimizer"], self._shared_handle = self.optimizer, weakref.ref(handle)
         binding.text = text
         table.attach(binding, handle, text)
 

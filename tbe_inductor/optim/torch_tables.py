@@ -21,14 +21,14 @@ from ..spec import TableSpec
 from ..templates import RowType, Sweep
 from . import formulas
 from .formulas import Formula
-from .ownership import AnyTable, Place, until_deleted
+from .ownership import AnyTable, ParameterBinding, until_deleted
 
 Group = Mapping[str, Any]
 _AWAKE = 0.5  # the stamp of a row that is awake before the first step
 _OFTEN = 20  # steps in a row
 
 
-class TorchTable(Place):
+class TorchTable(ParameterBinding):
     """In a `torch.optim` optimizer."""
 
     formula: Formula | None = None  # of its last fused step; None while torch steps it

@@ -10,10 +10,10 @@ from typing import Any
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from .._compat import graphs, leaves
+from .._compat import BUILTIN_MODULES, graphs, leaves
 
 _KNOWN_MODULES = (
-    "torch torch.functional torch.nn.functional torch._C._nn torch._C._special torch._C._linalg "
+    f"torch torch.functional torch.nn.functional {BUILTIN_MODULES} "
     "torch.fx.experimental.symbolic_shapes _operator builtins math"
 ).split()
 _SYNONYMS = {

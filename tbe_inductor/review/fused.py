@@ -7,7 +7,7 @@ from typing import Any
 from torch import fx
 
 from .._compat import dry_run
-from ..lowerings.launcher import Notes
+from ..lowerings.launcher import LoweringState
 from ..ops import library
 from ..spec import Spec
 from ..templates import render
@@ -27,14 +27,14 @@ def lookup_texts(module: fx.GraphModule, inputs: Sequence[Any], backend: str) ->
     texts: dict[Spec, list[str | None]] = {}
 
     def read(graph: Any) -> None:
-        lookups = Notes.of_graph().lookups
+        lookups = LoweringState.of_graph().lookups
         fused = dry_run.fused_templates(graph) if backend == "triton" else {}
         for spec, variant, name in lookups:
             text = render(variant) if variant.inputs.epilogue else fused.get(name)
             texts.setdefault(spec, []).append(text and _PREAMBLE.sub("\n\n\n@triton.jit\n", text))
 
     def prepare() -> None:
-        Notes.of_graph().backend = backend
+        LoweringState.of_graph().backend = backend
 
     dry_run.lower_forward(module, inputs, backend == "triton", prepare, read)
     return texts

@@ -21,7 +21,7 @@ class Undo(contextlib.ExitStack):
         attributes = [value for module in model.modules() for value in vars(module).values()]
         buffers = [*model.buffers(), *(value for value in attributes if isinstance(value, Tensor))]
         tensors = [*model.parameters(), *buffers, *inputs]
-        self._buffers, self._unsaved = set(map(_memory, buffers)), set(map(_memory, tensors)) - {None}
+        self._saved_buffers, self._unsaved = set(map(_memory, buffers)), set(map(_memory, tensors)) - {None}
 
         self.enter_context(torch.random.fork_rng(devices=sorted({t.device.index for t in tensors if t.is_cuda})))
         self.enter_context(dry_run.keeping_versions(tensors))
@@ -31,7 +31,7 @@ class Undo(contextlib.ExitStack):
 
     def before(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         # Batch norm does not declare that it writes to its running statistics.
-        undeclared = set(map(_memory, args)) & self._buffers if "_norm" in op.name() else set()
+        undeclared = set(map(_memory, args)) & self._saved_buffers if "_norm" in op.name() else set()
         for storage in {*map(_memory, leaves(dry_run.written_by(op, args, kwargs))), *undeclared}:
             if storage is not None and storage in self._unsaved:
                 self._unsaved.remove(storage)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._compat import module_state
 from ..modules.stock import Stock, embed, embed_bags, single_spec, stock_class, subclass
 from ..ops.stock import look_up
 from .table import QuantizedTable
@@ -62,8 +63,6 @@ def _blank(stock: type) -> Any:
 def stand_in(module: Stock, table: QuantizedTable, output_dtype: torch.dtype, memo: dict[int, Any]) -> None:
     """Has `deepcopy` with this `memo` give a module over `table`, with all else that `module` has, in its place."""
     served = memo[id(module)] = _blank(stock_class(module))
-    state = {key: value for key, value in vars(module).items() if key not in ("_tbe", "_compiled_call_impl")}
-    state["_parameters"] = {key: value for key, value in state["_parameters"].items() if key != "weight"}
-    state = copy.deepcopy(state, memo)
-    state["_modules"]["table"] = table
-    served.__setstate__({**state, "output_dtype": output_dtype})
+    state = {key: value for key, value in module_state(module, without="weight").items() if key != "_tbe"}
+    served.__setstate__({**copy.deepcopy(state, memo), "output_dtype": output_dtype})
+    served.table = table

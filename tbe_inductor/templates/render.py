@@ -13,7 +13,7 @@ import jinja2
 import torch
 
 from ..rules.printers import CppPrinter, TritonPrinter
-from ..spec import MAX_FEATURES, MAX_IDS, dtype_name
+from ..spec import FORMATS, MAX_FEATURES, MAX_IDS, dtype_name, header_bytes
 from . import records
 from .variant import CHUNK, IN_FLIGHT, SCAN, SEGMENT, Source, Sweep, Variant
 
@@ -29,7 +29,10 @@ CPP_TYPES = {
 }
 _CPP_FORMATS = {"fp8": "Float8", "int8": "Codes<8>", "int4": "Codes<4>", "int2": "Codes<2>"}
 _DEFINITION = re.compile(
-    r"^(\w+) = tl\.constexpr.*\n|^@triton\.jit\ndef (?!\w+_kernel\()(\w+).*\n(?:[ )].*\n|\n(?= ))*", re.MULTILINE
+    r"^(\w+) = tl\.constexpr.*\n"
+    r"|^@triton\.jit\ndef (?!\w+_kernel\()(\w+).*\n(?:[ )].*\n|\n(?= ))*"
+    r"|^(?://.*\n)*template <.*\n\S+ (\w+)\(.*\n(?:[ #].*\n|\n)*}\n\n?",  # a C++ function template
+    re.MULTILINE,
 )
 
 _environment = jinja2.Environment(
@@ -80,14 +83,16 @@ def render_with(source: Source, entry: Entry | None) -> str:
     op = "base" if op == "prefetch" and not cpp else op  # Triton admits rows by kernels that the lookup has too
     template = _environment.get_template(f"cpp/{op}.cpp.jinja" if cpp else f"triton/{op}.py.jinja")
     text = "\n" + template.render(context, signature=signature, parameters=source.parameters, entry=entry)
-    return text if cpp else _without_unused(text)
+    return _without_unused(text, "//" if cpp else "#")
 
 
-def _without_unused(text: str) -> str:
-    """Drops the constants and helpers that no kernel of a Triton text names. That saves a condition around each."""
+def _without_unused(text: str, comment: str) -> str:
+    """Drops the constants and helpers that no kernel of the text names. That saves a condition around each."""
     while True:
-        uses = collections.Counter(re.findall(r"\w+", re.sub("#.*", "", text)))
-        unused = [found for found in _DEFINITION.finditer(text) if uses[found[1] or found[2]] == 1]
+        definitions = list(_DEFINITION.finditer(text))
+        uses = collections.Counter(re.findall(r"\w+", re.sub(f"{comment}.*", "", text)))
+        uses.subtract(found[found.lastindex or 0] for found in definitions)
+        unused = [found for found in definitions if not uses[found[found.lastindex or 0]]]
         if not unused:
             return re.sub(r"\n{4,}", "\n\n\n", text)
         for found in reversed(unused):
@@ -124,20 +129,33 @@ def digest() -> str:
 
 def _context(variant: Variant) -> dict[str, Any]:
     printer, epilogue = CppPrinter if variant.backend == "cpp" else TritonPrinter, variant.inputs.epilogue
+    formats = sorted({row_type.format for row_type in variant.row_types} - {""})
     return dict(
         vars(variant),
         **variant.inputs._asdict(),
         variant=variant,
         summary=_summary(variant),
         scaled=variant.scaled,
-        formats={row_type.format for row_type in variant.row_types} - {""},
-        coded=any(row_type.format.startswith("int") for row_type in variant.row_types),
+        formats=formats,
+        bits={format: FORMATS[format] for format in formats},
+        headers={format: header_bytes(format) for format in formats},
+        by_format=_by_format,
+        coded=any(map(header_bytes, formats)),
+        has_floats=not all(row_type.format for row_type in variant.row_types),
         requantizes=variant.inputs.output_dtype == torch.uint8,
         printers=list(map(printer, variant.rules)),
         operands=epilogue.operands if epilogue else (),
         epilogue_lines=printer.of_epilogue(epilogue.steps[: epilogue.result + 1]) if epilogue else (),
         measures=any(rule.new_weight is None for rule in variant.rules),
         stochastic=any(rule.stochastic_rounding for rule in variant.rules),
+    )
+
+
+def _by_format(values: dict[str, int]) -> str:
+    """A Triton expression of the constant FORMAT."""
+    *_, last = values.values()
+    return "".join(f'{value} if FORMAT == "{name}" else ' for name, value in values.items() if value != last) + str(
+        last
     )
 
 

@@ -249,6 +249,10 @@ def test_an_ordinary_habit_keeps_the_gradient_small(habit):
     assert not compare(Model(), "Adam", ["plain", habit, "plain"])
 
 
+def test_an_optimizer_to_which_the_scaler_leaves_unscaling_does_it():
+    assert not compare(Model(), "AdamW", ["scale", "overflow", "scale"])
+
+
 @pytest.mark.parametrize("habit", DENSE)
 def test_any_other_is_right_and_warns_once_for_a_table(habit):
     warned = compare(Model(), "Adam", ["plain", habit, "plain", habit, "plain"])

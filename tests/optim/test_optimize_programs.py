@@ -146,3 +146,11 @@ def test_compiled_autograd_keeps_the_gradient_small():
             loss.backward()
         assert passes == 2 or is_small(table.weight.grad)
     torch.testing.assert_close(table.weight.grad[:3, 0], torch.tensor([2.0, 4.0, 0.0]))
+
+
+def test_exclude_says_that_it_takes_modules():
+    model = torch.nn.Sequential(torch.nn.Embedding(9, 4))
+    with pytest.raises(tbe.errors.ArgumentTypeError, match="exclude takes modules"):
+        tbe.optimize(model, torch.optim.SGD(model.parameters()), exclude=["0"])
+    with pytest.raises(tbe.errors.ArgumentTypeError, match="exclude takes modules"):
+        tbe.optim.SGD(model, exclude="0")

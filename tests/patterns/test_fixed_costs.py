@@ -25,7 +25,7 @@ class Mixed(nn.Module):
 
 def mixed_batch(lengths):
     offsets, B = torch.tensor([0, *lengths]).cumsum(0), len(lengths)
-    ids = torch.randint(7, (2 * sum(lengths),))[::2]
+    ids, offsets = torch.randint(7, (2 * sum(lengths),))[::2], offsets.repeat_interleave(2)[1::2]
     return [torch.randint(9, (B, 3)), torch.randint(9, (B, 2)), ids, offsets, torch.rand(sum(lengths))]
 
 

@@ -55,7 +55,7 @@ class OptimizerArgs(NamedTuple):
     min_shrinkage: float = 0.1
 
 
-class _Kind(NamedTuple):
+class _Counterpart(NamedTuple):
     cls: type[optim.FusedOptimizer]
     terms: tuple[str, ...] = ()  # of its formula, beside the rate
     decay: str | None = None  # its weight_decay_mode, if FBGEMM applies that one whichever is asked for
@@ -63,14 +63,14 @@ class _Kind(NamedTuple):
 
 _MOMENTS = ("eps", "beta1", "beta2")
 _KINDS = {
-    OptimType.EXACT_SGD: _Kind(optim.SGD),
-    OptimType.EXACT_ADAGRAD: _Kind(optim.Adagrad, ("eps",)),
-    OptimType.EXACT_ROWWISE_ADAGRAD: _Kind(optim.RowwiseAdagrad, ("eps",)),
-    OptimType.ADAM: _Kind(optim.Adam, _MOMENTS, "decoupled"),
-    OptimType.PARTIAL_ROWWISE_ADAM: _Kind(optim.PartialRowwiseAdam, _MOMENTS, "decoupled"),
-    OptimType.LAMB: _Kind(optim.LAMB, _MOMENTS, "decoupled"),
-    OptimType.PARTIAL_ROWWISE_LAMB: _Kind(optim.PartialRowwiseLAMB, _MOMENTS, "decoupled"),
-    OptimType.LARS_SGD: _Kind(optim.LARS, ("momentum", "eta"), "l2"),
+    OptimType.EXACT_SGD: _Counterpart(optim.SGD),
+    OptimType.EXACT_ADAGRAD: _Counterpart(optim.Adagrad, ("eps",)),
+    OptimType.EXACT_ROWWISE_ADAGRAD: _Counterpart(optim.RowwiseAdagrad, ("eps",)),
+    OptimType.ADAM: _Counterpart(optim.Adam, _MOMENTS, "decoupled"),
+    OptimType.PARTIAL_ROWWISE_ADAM: _Counterpart(optim.PartialRowwiseAdam, _MOMENTS, "decoupled"),
+    OptimType.LAMB: _Counterpart(optim.LAMB, _MOMENTS, "decoupled"),
+    OptimType.PARTIAL_ROWWISE_LAMB: _Counterpart(optim.PartialRowwiseLAMB, _MOMENTS, "decoupled"),
+    OptimType.LARS_SGD: _Counterpart(optim.LARS, ("momentum", "eta"), "l2"),
 }
 _DECAY_MODES = {WeightDecayMode.NONE: None, WeightDecayMode.L2: "l2", WeightDecayMode.DECOUPLE: "decoupled"}
 
@@ -108,7 +108,7 @@ def recipe_for(optimizer: Any, arguments: Mapping[str, Any]) -> Recipe:
     return Recipe(kind.cls, options)
 
 
-def _decay(name: str, kind: _Kind, given: Mapping[str, Any]) -> dict[str, Any]:
+def _decay(name: str, kind: _Counterpart, given: Mapping[str, Any]) -> dict[str, Any]:
     decay, asked = given["weight_decay"], translate("weight_decay_mode", given["weight_decay_mode"], _DECAY_MODES)
     if decay and not (kind.decay or asked):
         warnings.warn(

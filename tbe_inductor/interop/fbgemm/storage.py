@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._compat import without_submodules
 from ...errors import ConfigError, UsageError
 from ...memory import empty_table, home, wait_for_gpu
 from ...serving.lookups import QuantizedLookup
@@ -239,7 +240,7 @@ class FusedTables(CacheMethods, FlatTables):
         state = {name: value for name, value in super().__getstate__().items() if name not in ("_optimizer", "_steps")}
         group = {name: self._optimizer.param_groups[0][name] for name in self._optimizer.defaults}
         frozen = [not weight.requires_grad for weight in self._lookup.parameters()]
-        return {**state, "_modules": {}, "_rebuild": (group, frozen)}
+        return {**without_submodules(state), "_rebuild": (group, frozen)}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "FusedTables":
         if isinstance(memo.get(id(self._lookup)), QuantizedLookup):

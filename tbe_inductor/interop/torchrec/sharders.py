@@ -41,7 +41,7 @@ class SequenceLookup(GroupedEmbeddingsLookup):
         return kernel(config, pg, device)
 
 
-class _Checked:
+class _WithChecks:
     def __init__(self, module: nn.Module, *args: Any) -> None:
         super().__init__(module, *args)  # type: ignore[call-arg]
         frozen = {name for name, weight in module.named_parameters() if not weight.requires_grad}
@@ -57,7 +57,7 @@ class _Checked:
         return infos
 
 
-class ShardedEmbeddingBagCollection(_Checked, embeddingbag.ShardedEmbeddingBagCollection):
+class ShardedEmbeddingBagCollection(_WithChecks, embeddingbag.ShardedEmbeddingBagCollection):
     def _create_lookups(self) -> None:
         self._pooling_type_to_rs_features = _late_pooling(self._embedding_bag_configs, self.module_sharding_plan)
         for kind, sharding in zip(self._sharding_types, self._embedding_shardings, strict=True):
@@ -81,7 +81,7 @@ class ShardedEmbeddingBagCollection(_Checked, embeddingbag.ShardedEmbeddingBagCo
         raise UsageError("Resharding in place is not supported. Save a checkpoint, and load it under the new plan.")
 
 
-class ShardedEmbeddingCollection(_Checked, embedding.ShardedEmbeddingCollection):
+class ShardedEmbeddingCollection(_WithChecks, embedding.ShardedEmbeddingCollection):
     def _create_lookups(self) -> None:
         self._lookups += [SequenceLookup(**_rank_of(sharding)) for sharding in self._sharding_type_to_sharding.values()]
 
