@@ -64,5 +64,6 @@ def stand_in(module: Stock, table: QuantizedTable, output_dtype: torch.dtype, me
     """Has `deepcopy` with this `memo` give a module over `table`, with all else that `module` has, in its place."""
     served = memo[id(module)] = _blank(stock_class(module))
     state = {key: value for key, value in module_state(module, without="weight").items() if key != "_tbe"}
-    served.__setstate__({**copy.deepcopy(state, memo), "output_dtype": output_dtype})
+    vars(served).update(copy.deepcopy(state, memo))
     served.table = table
+    served.__setstate__({"output_dtype": output_dtype})
