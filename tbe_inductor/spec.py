@@ -209,4 +209,9 @@ class Spec:
         """Names a feature's table in a message."""
         name, table = self.features[feature]
         table_name = self.tables[table].name
-        return f"table {table_name!r}" + ("" if name == table_name else f" (feature {name!r})")
+        return f"table {table_name!r}" + ("" if name == table_name or self.stock else f" (feature {name!r})")
+
+    def ids_label(self, feature: int) -> str:
+        """Names the ids through which a message counts. A stock feature whose ids were permuted is named for that."""
+        name, table = self.features[feature]
+        return f"{'input' if name == self.tables[table].name else name}.flatten()" if self.stock else "indices"

@@ -99,7 +99,10 @@ def _features(wrapper: Any, spec: Spec) -> str:
         wrapper, "tbe_host", "", lambda _: codegen.write_header(wrapper, render_host(not inductor.is_package()))
     )
     rows = (spec.tables[feature.table].rows for feature in spec.features)
-    items = ", ".join(f"{{{literal(spec.label(t))}, {count}, {spec.stock:d}}}" for t, count in enumerate(rows))
+    items = ", ".join(
+        f"{{{literal(spec.label(t))}, {literal(spec.ids_label(t))}, {count}, {spec.stock:d}}}"
+        for t, count in enumerate(rows)
+    )
     return codegen.define_once(
         wrapper, "tbe_features", items, lambda name: _define(wrapper, name, f"const tbe::About {name}[] = {{{items}}};")
     )

@@ -4,6 +4,7 @@ Such a module keeps its Parameter and its state dict, and gets a subclass whose 
 guards on the class, so a graph is never run for a module that has changed hands since it was compiled.
 """
 
+import copy
 import dataclasses
 import functools
 import warnings
@@ -111,6 +112,12 @@ class _Attachment:
     handle: Tensor | None  # None if its gradient is held
     owner_text: str
 
+    def __deepcopy__(self, memo: object) -> "_Attachment":
+        """`parametrize` copies a module's attributes as they are. No optimizer trains that copy."""
+        idle = copy.copy(self)
+        vars(idle).update(owner=None, optimizer=None, handle=None, owner_text="", weight=None)
+        return idle
+
     def describe(self, module: Stock) -> None:
         self.weight = _compat.own_parameters(module).get("weight")
         self.refusal, self.dtype, self.shape = unsupported(module), module.weight.dtype, tuple(module.weight.shape)
@@ -144,7 +151,9 @@ class _Trained(nn.Module):
         if not torch.is_grad_enabled() or _compat.is_exporting():
             return False
         weight, attachment = self.weight, self._tbe
-        if weight is not attachment.weight or (attachment.owner_text == owners.HELD and engine.is_transformed()):
+        if weight is not attachment.weight or not attachment.owner_text:
+            return False
+        if attachment.owner_text == owners.HELD and engine.is_transformed():
             return False
         if weight.dtype != attachment.dtype or weight.shape != attachment.shape:  # changed through `.data`
             attachment.describe(self)  # type: ignore[arg-type]

@@ -56,6 +56,8 @@ def _look_up(
 ) -> Tensor:
     spec = Spec.parse(spec_text)
     _check(spec, input, offsets, per_sample_weights)
+    if offsets is not None and known(offsets.shape[0] == 0):  # no bags, so torch reads no id
+        input, per_sample_weights = input[:0], None if per_sample_weights is None else per_sample_weights[:0]
     ids = input.reshape(-1)
     if offsets is not None:
         last = offsets.new_full((int(not include_last_offset),), ids.shape[0])

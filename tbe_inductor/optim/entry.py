@@ -97,6 +97,12 @@ def release(model: nn.Module) -> None:
         raise ArgumentTypeError(f"release() takes the model, not {type(model).__name__}.")
     owned = [table.owner for table in find_tables(model) if table.owner is not None]
     leaders = [own.optimizer if isinstance(own, TorchTable) else own.optimizer._tables.leader for own in owned]
+    if owned and not any(leaders):
+        warnings.warn(
+            f"The tables {[own.name for own in owned]} belong to a tbe.optim optimizer, and go on being trained by it. "
+            "tbe.release() only undoes tbe.optimize(). Call that optimizer's release().",
+            stacklevel=2,
+        )
     for optimizer in dict.fromkeys(leader for leader in leaders if isinstance(leader, Optimized)):
         for table in list(optimizer._tbe.by_weight.values()):
             optimizer._tbe.drop(table)

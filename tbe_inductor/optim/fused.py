@@ -171,7 +171,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._zero_grad()
         elif tables.with_gradients():
             without_grad(self._apply_gradients, scaler.get("grad_scale"))
-        if tables.updates > 1:
+        if tables.updates > 1 and self._in_backward:
             tables.warn_once(
                 "The tables were updated by several backward passes before one step(), and not by their sum."
             )
@@ -182,9 +182,10 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _apply_gradients(self, scale: Tensor | None) -> None:
         for binding in () if scale is None else self._tables.with_gradients():
             binding.tables[0].weight.grad.div_(scale)  # type: ignore[union-attr, arg-type]
-        commit = Commit()
-        self._tables.receive((), commit)
-        commit.apply()
+        with self._tables.lock:
+            commit = Commit()
+            self._tables.receive((), commit)
+            commit.apply()
 
     def _has_plain_step(self) -> bool:
         """Whether `step()` does nothing of the program's before it applies the gradients."""
@@ -194,7 +195,8 @@ class FusedOptimizer(torch.optim.Optimizer):
     @torch.compiler.disable
     def _zero_grad(self) -> None:
         self._norms = ()
-        self._tables.drop_gradients()
+        with self._tables.lock:
+            self._tables.drop_gradients()
 
     @torch.compiler.disable
     @torch.no_grad()

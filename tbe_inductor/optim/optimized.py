@@ -1,7 +1,6 @@
 """The methods that `tbe.optimize` puts before those of a `torch.optim` optimizer."""
 
 import functools
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +12,7 @@ from .._compat import distributed, engine
 from ..errors import CheckpointError
 from ..ops import held
 from ..runtime import bounds
-from ..runtime.commit import Commit, assignment, at_once, restoring, uninterruptible, without_grad
+from ..runtime.commit import Commit, at_once, restoring, uninterruptible, without_grad
 from . import formulas, traced, traced_torch
 from .ownership import groups_of
 from .replicas import refuse_fsdp
@@ -64,13 +63,14 @@ class Optimized(torch.optim.Optimizer):
                 for parameter in group["params"]:
                     parameter.grad = None if set_to_none or parameter.grad is None else parameter.grad.zero_()
         else:
-            super().zero_grad(*args, **kwargs)
+            _zero_grad(self, *args, **kwargs)
         for companion in self._tbe.companions:
             companion.zero_grad()
 
     @torch.compiler.disable
     def _step(self) -> None:
-        without_grad(self._step_all)
+        with self._tbe.lock:
+            without_grad(self._step_all)
 
     def _step_all(self) -> None:
         tables, numbers, has_slow_tables = self._tbe, {}, False
@@ -120,23 +120,23 @@ class Optimized(torch.optim.Optimizer):
         return not getattr(self, "found_inf", False)
 
     def _commit_with_the_rest(self, commit: Commit, hidden: list[Tensor]) -> None:
-        """Torch's own step comes first, and is shown no gradient of `hidden`. If it raises, those stay as they are."""
-        tables, step, grads = self._tbe, self._stock_class.step, [weight.grad for weight in hidden]
-
-        def showing() -> list[Callable[[], Any]]:
-            return [assignment(hidden, "grad", grads), functools.partial(setattr, tables, "is_private", False)]
-
-        commit.calls[:0] = [
-            functools.partial(setattr, tables, "is_private", True),
-            assignment(hidden, "grad", itertools.repeat(None)),
-            functools.partial(step.__wrapped__ if getattr(step, "hooked", False) else step, self),
-            *showing(),
-        ]
-        restoring(commit.apply, lambda: at_once(showing()) if tables.is_private else None)
+        """Torch's own step comes first, and is not shown `hidden`. If it raises, those stay as they are."""
+        tables, step, ids = self._tbe, self._stock_class.step, set(map(id, hidden))
+        # Taking their `.grad`s away instead would crash a backward that another thread is running.
+        hiding = [functools.partial(setattr, tables, "is_private", True)]
+        showing = [functools.partial(setattr, tables, "is_private", False)]
+        for group in self.param_groups:
+            rest = [parameter for parameter in group["params"] if id(parameter) not in ids]
+            hiding.append(functools.partial(group.update, params=rest))
+            showing.append(functools.partial(group.update, params=group["params"]))
+        own_step = functools.partial(step.__wrapped__ if getattr(step, "hooked", False) else step, self)
+        commit.calls[:0] = [*hiding, own_step, *showing]
+        restoring(commit.apply, lambda: at_once(showing) if tables.is_private else None)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         self._synchronise()
-        stored = super().state_dict(*args, **kwargs)
+        with self._tbe.lock:
+            stored = super().state_dict(*args, **kwargs)
         if self._tbe.formula is formulas.SparseAdam:
             stored["state"] = {key: {**own, "step": int(own["step"])} for key, own in stored["state"].items()}
         if self._tbe.companions:
@@ -182,6 +182,12 @@ class Optimized(torch.optim.Optimizer):
 
     def _synchronise(self) -> None:
         bounds.synchronise(table.weight for table in self._tbe.by_weight.values())
+
+
+@torch.compiler.disable
+def _zero_grad(optimizer: Optimized, *args: Any, **kwargs: Any) -> None:
+    with optimizer._tbe.lock:
+        optimizer._stock_class.zero_grad(optimizer, *args, **kwargs)
 
 
 def _blank(stock: type) -> Optimized:

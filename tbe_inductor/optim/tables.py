@@ -6,6 +6,7 @@ Work per table is slow in Python, so a step only checks, in C, that nothing has 
 import functools
 import itertools
 import operator
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -46,6 +47,8 @@ class OptimizerTables:
         self._shared_handle: Callable[[], Tensor | None] = weakref.ref(self._handle)
         self.lost: list[str] = []  # tables that a newer optimizer has taken
         self.updater = Updater()
+        self.lock = threading.RLock()  # threads that share the optimizer step in turn
+        self._thread: int | None = threading.get_ident()  # None once a second one has used the optimizer
         self.updates = 0  # since the last step()
         self._leader: Callable[[], Any] | None = None
         self._steps = 0  # updates, ever
@@ -136,12 +139,22 @@ class OptimizerTables:
                     self.lost.append(table.name)
 
     def with_gradients(self) -> list[TableBinding]:
-        grads = map(operator.attrgetter("grad"), self.weights())
+        grads: Iterable[Any] = map(operator.attrgetter("grad"), self.weights())
+        if self._thread is None:
+            grads = (None if held.is_small(grad) and not grad.content.parts else grad for grad in grads)
         return list(itertools.compress(self.bindings, map(operator.is_not, grads, itertools.repeat(None))))
 
     def drop_gradients(self) -> None:
-        for weight in self.weights(binding.number for binding in self.with_gradients()):
-            weight.grad = None
+        self._dropping(self.weights(binding.number for binding in self.with_gradients()))()
+
+    def _dropping(self, weights: Sequence[Tensor]) -> Callable[[], Any]:
+        """A C call that drops these `.grad`s, or empties them: freeing one would crash another thread's backward."""
+        if weights and self._thread != threading.get_ident():
+            self._thread = None
+            grads: list[Any] = [weight.grad for weight in weights]
+            if all(map(held.is_small, grads)):
+                return assignment([grad.content for grad in grads], "parts", itertools.repeat(()))
+        return assignment(weights, "grad", itertools.repeat(None))
 
     def follow(self, leader: torch.optim.Optimizer) -> None:
         """From now on the rates rise and fall with that of the leader's first group."""
@@ -215,7 +228,7 @@ class OptimizerTables:
             self.updater.prepare([*gradients, *kept], functools.partial(self._uploaded, self.refresh()), commit)
             commit.calls.append(functools.partial(vars(self).update, updates=self.updates + 1, _steps=self._steps + 1))
         if numbers:
-            commit.calls.append(assignment(weights, "grad", itertools.repeat(None)))
+            commit.calls.append(self._dropping(weights))
 
     def pending(self, numbers: Sequence[int], grads: Sequence[Any]) -> list[PendingGradient]:
         found = []

@@ -2,6 +2,7 @@
 
 import array
 import functools
+import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -75,6 +76,7 @@ class TorchTables:
         self.formulas: list[Formula] = []  # of each group, in a traced step
         self.sweeps: dict[int, tuple[Target, bool]] = {}
         self.updater = Updater()
+        self.lock = threading.RLock()  # threads that share the optimizer step in turn
         self._sweep_plans: dict[object, SweepPlan] = {}
 
     @property

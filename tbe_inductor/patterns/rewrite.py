@@ -57,7 +57,7 @@ class Rewriter:
     def _look_up(self, features: list[Feature], by_bag: bool) -> fx.Node:
         positions: dict[tuple[Table, bool], int] = {}
         feature_specs = [
-            FeatureSpec(f.table.spec.name, positions.setdefault((f.table, f.trains), len(positions))) for f in features
+            FeatureSpec(_name_of(f), positions.setdefault((f.table, f.trains), len(positions))) for f in features
         ]
         tables = [table if trains else self._detached(table) for table, trains in positions]
         spec = Spec(
@@ -165,6 +165,10 @@ def _bags_first(feature: Feature) -> list[int]:
 
 def _is_permuted(feature: Feature) -> bool:
     return _bags_first(feature) != list(range(len(feature.shape)))
+
+
+def _name_of(feature: Feature) -> str:
+    return f"input.permute{tuple(_bags_first(feature))}" if _is_permuted(feature) else feature.table.spec.name
 
 
 def _shape_of(run: Run) -> list[Any]:

@@ -129,7 +129,7 @@ def _warn(spec: Spec, found: BoundsErrors) -> None:
 
 def _describe_id(spec: Spec, found: BoundsErrors) -> str:
     rows = spec.tables[spec.features[found.id_feature].table].rows
-    place = f"input.flatten()[{found.id_position - found.first_id}]" if spec.stock else f"indices[{found.id_position}]"
+    place = f"{spec.ids_label(found.id_feature)}[{found.id_position - found.first_id * spec.stock}]"
     return (
         f"{place} is {found.id_value}, but {spec.label(found.id_feature)} has {rows} rows, "
         f"so its ids go from 0 to {rows - 1} ({found.bad_ids} out of range in all)"

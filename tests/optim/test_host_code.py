@@ -252,3 +252,51 @@ def test_too_many_ids_are_refused_before_anything_is_allocated():
     tbe.optim.SGD(table)
     with pytest.raises(tbe.errors.ShapeError, match=f"Table '0' got {2**40} ids"):
         table(IDS[:1].expand(2**40))
+
+
+@pytest.mark.parametrize("way", ["tbe.optimize", "tbe.optim"])
+def test_threads_may_share_a_model_and_its_optimizer(way, request):
+    request.addfinalizer(functools.partial(sys.setswitchinterval, sys.getswitchinterval()))
+    sys.setswitchinterval(1e-5)
+    table, ids = nn.Embedding.from_pretrained(torch.zeros(9, 4), freeze=False), torch.tensor([1, 2])
+    if way == "tbe.optim":
+        optimizer = tbe.optim.SGD(table, lr=1.0, in_backward=False)
+    else:
+        optimizer = tbe.optimize(table, torch.optim.SGD(table.parameters(), lr=1.0))
+
+    def train(_):
+        for _ in range(100):
+            table(ids).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)  # as torch needs it, with threads
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(train, range(3)))
+    assert (table.weight.sum(1) < 0).tolist() == [row in (1, 2) for row in range(9)]
+
+
+@pytest.mark.parametrize("way", ["tbe.optimize", "tbe.optim"])
+def test_a_copy_of_a_parametrized_table_has_no_optimizer(way):
+    table, ids = nn.Embedding(9, 4), torch.tensor([1, 2])
+    tbe.optim.SGD(table) if way == "tbe.optim" else tbe.optimize(table, torch.optim.SGD(table.parameters()))
+    twin = copy.deepcopy(parametrize.register_parametrization(table, "weight", nn.Identity()))
+    parametrize.remove_parametrizations(twin, "weight")
+    before = twin.weight.detach().clone()
+    twin(ids).sum().backward()
+    assert type(twin.weight.grad) is torch.Tensor
+    twin.zero_grad()
+    optimizer = tbe.optimize(twin, torch.optim.SGD(twin.parameters(), lr=1.0))
+    twin(ids).sum().backward()
+    optimizer.step()
+    torch.testing.assert_close(twin.weight.detach(), before.index_add(0, ids, -torch.ones(2, 4)))
+
+
+def test_release_says_that_it_leaves_a_fused_optimizer_at_work():
+    tbe.optim.SGD(model := nn.Sequential(nn.Embedding(9, 4)))
+    with pytest.warns(UserWarning, match=r"\['0'\] belong to a tbe.optim optimizer"):
+        tbe.release(model)
+
+
+def test_ids_without_bags_are_taken_as_torch_takes_them():
+    tbe.optim.SGD(bag := nn.EmbeddingBag(9, 4))
+    assert bag(torch.tensor([1, 2]), torch.arange(0)).shape == (0, 4)

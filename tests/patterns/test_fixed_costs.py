@@ -8,6 +8,8 @@ from torch._inductor.utils import run_and_get_code
 import tbe_inductor as tbe
 from tbe_inductor import errors
 
+from .twins import Rewritten
+
 
 class Mixed(nn.Module):
     """Ids as strided columns, with offsets of both kinds, and with weights."""
@@ -52,6 +54,12 @@ def test_an_error_in_a_joined_batch_counts_through_the_tables_own_ids(device):
     batch[1][2, 1] = -4
     with pytest.raises(errors.IdError, match=r"^input.flatten\(\)\[5\] is -4, but table 'many'"):
         tbe.fuse(torch.export.export(model, tuple(batch))).module()(*batch), tbe.check(model)
+
+
+def test_an_error_says_how_ids_were_permuted():
+    table, ids = nn.Embedding(9, 4), torch.tensor([[0, 77, 0], [0, 0, 0]])
+    with pytest.raises(errors.IdError, match=r"^input.permute\(1, 0\).flatten\(\)\[2\] is 77, but table '[^']*' has"):
+        torch.compile(lambda ids: table(ids).sum(0), backend=Rewritten())(ids)
 
 
 class Towers(nn.Module):

@@ -46,7 +46,7 @@ def test_the_rows_of_a_pooled_sequence_are_never_made():
 def test_generated_models_train_as_in_eager_pytorch(triton_device):
     hypothesis, st = pytest.importorskip("hypothesis"), pytest.importorskip("hypothesis.strategies")
 
-    @hypothesis.settings(max_examples=10, derandomize=True, deadline=None, database=None)
+    @hypothesis.settings(max_examples=10, derandomize=True, deadline=None, database=None, phases=["generate"])
     @hypothesis.given(
         features=st.lists(st.tuples(st.sampled_from(list(IDIOMS)), st.sampled_from([2, 5])), min_size=2, max_size=5),
         join=st.sampled_from(list(JOINS)),

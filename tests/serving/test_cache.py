@@ -224,6 +224,18 @@ def test_a_write_is_not_hidden_by_the_cache(writer):
     assert not rig.run(read(rig, 1, 2)).any()
 
 
+@pytest.mark.parametrize("batch_sizes", [None, [[1], [1], [1]]])
+def test_a_write_through_data_is_found_by_the_next_lookup(device, batch_sizes):
+    rig = placed("cached", "host", device=device).attach()
+    call = rig.call([1, 2], [0, 0, 2], batch_sizes=batch_sizes)
+    rig.train(call)
+    rig.module.tables["a"].weight.data.fill_(5)
+    rig.tables["a"].weight[:] = 5
+    rig.train(call)
+    rig.train(call)
+    assert stats(rig.module)[:2] == (2, 4)
+
+
 def test_a_host_tables_rowwise_state_is_where_it_is_looked_up(monkeypatch):
     bags = tbe.EmbeddingBags([tbe.Table(9, 4, placement="host")])
     monkeypatch.setattr(type(bags.tables["0"]), "device", torch.device("meta"))  # stands in for a GPU

@@ -92,6 +92,8 @@ def test_masks_go_by_norm_or_by_adagrad():
     rig = Rig().attach()
     rig.module.tables["b"].weight.data = torch.tensor([1.0, -5, 2, 4, 3])[:, None].repeat(1, 3)
     assert tbe.serving.keep_masks(rig.module, 0.3)["b"].tolist() == [False, True, False, True, False]
+    rig.module.tables["b"].weight.data[0, 0] = torch.nan  # which would sort first
+    assert tbe.serving.keep_masks(rig.module, 0.3)["b"].tolist() == [False, True, False, True, False]
     rig.optimizer.state[rig.module.tables["b"].weight]["sum"].copy_(torch.tensor([9, 0, 8, 1, 7]))
     assert tbe.serving.keep_masks(rig.module, 0.6, rig.optimizer)["b"].tolist() == [True, False, True, False, True]
     with pytest.raises(ConfigError, match="SGD has no Adagrad state for table 'a'"):
