@@ -84,6 +84,13 @@ def _written_to(table, x, gate):
     return rows.sum(1)
 
 
+def _filled_from_a_buffer(table, x, gate):
+    rows = table(x["ids"])
+    filling = torch.zeros_like(x["weights"][..., None])
+    filling[:, 0] = 1
+    return torch.where(x["mask"][..., None].logical_not(), rows, filling).sum(1)
+
+
 def _masked_mean(table, x, gate):
     """An empty bag divides by zero, and only the mask keeps the gradient's NaN from the table."""
     total = table(x["ids"]).masked_fill(~x["mask"][..., None], 0).sum(1)
@@ -133,6 +140,7 @@ IDIOMS = {
     "amax": Idiom(lambda t, x, g: t(x["ids"]).amax(1), per_id=True),
     "sum of each row": Idiom(lambda t, x, g: t(x["ids"]).tanh().sum(2), per_id=True),
     "filled with one": Idiom(lambda t, x, g: t(x["ids"]).masked_fill(x["mask"][..., None], 1).sum(1), per_id=True),
+    "filled from a buffer": Idiom(_filled_from_a_buffer, per_id=True),
     "used twice": Idiom(_used_twice, per_id=True),
     "written to": Idiom(_written_to, per_id=True),
     "max mode": Idiom(lambda t, x, g: t(x["ids"]), {"mode": "max"}, fuses=False),

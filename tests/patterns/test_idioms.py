@@ -1,9 +1,12 @@
+import random
+
 import pytest
 import torch
 
 from tbe_inductor.ops import library
 from tbe_inductor.patterns import nodes
 
+from ..rig import slow
 from .idioms import IDIOMS, JOINS, Model, draw
 from .twins import Rewritten, train_alike
 
@@ -43,29 +46,19 @@ def test_the_rows_of_a_pooled_sequence_are_never_made():
     assert not [node for node in backend.graphs[0].nodes if "embedding" in nodes.name(node)]
 
 
-def test_generated_models_train_as_in_eager_pytorch(triton_device):
-    hypothesis, st = pytest.importorskip("hypothesis"), pytest.importorskip("hypothesis.strategies")
+@pytest.mark.parametrize("seed", [*range(8), *map(slow, range(8, 20))])
+def test_generated_models_train_as_in_eager_pytorch(triton_device, seed):
+    choose = random.Random(seed)
+    join, gradients = choose.choice(list(JOINS)), choose.choice(["dense", "sparse", "fused"])
+    names = [name for name, idiom in IDIOMS.items() if gradients == "dense" or (idiom.fuses and not idiom.functional)]
+    features = [(choose.choice(names), choose.choice([2, 5])) for _ in range(choose.randint(2, 5))]
+    model, backend = Model(features, join, sparse=gradients == "sparse").to(triton_device), Rewritten()
+    batches = [draw(B, 3, seed=B, device=triton_device) for B in (4, 4, 4)]
+    train_alike(model, batches, backend, fused=gradients == "fused", fullgraph=True, dynamic=True)
 
-    @hypothesis.settings(max_examples=10, derandomize=True, deadline=None, database=None, phases=["generate"])
-    @hypothesis.given(
-        features=st.lists(st.tuples(st.sampled_from(list(IDIOMS)), st.sampled_from([2, 5])), min_size=2, max_size=5),
-        join=st.sampled_from(list(JOINS)),
-        gradients=st.sampled_from(["dense", "sparse", "fused"]),
-    )
-    def check(features, join, gradients):
-        torch.compiler.reset()
-        if gradients != "dense":
-            features = [(n, dim) for n, dim in features if IDIOMS[n].fuses and not IDIOMS[n].functional]
-        hypothesis.assume(features)
-        model, backend = Model(features, join, sparse=gradients == "sparse").to(triton_device), Rewritten()
-        batches = [draw(B, 3, seed=B, device=triton_device) for B in (4, 4, 4)]
-        train_alike(model, batches, backend, fused=gradients == "fused", fullgraph=True, dynamic=True)
-
-        idioms = [IDIOMS[name] for name, _ in features]
-        batched = {f"tables.{name} {dim}" for name, dim in features if IDIOMS[name].fuses}
-        assert {name for tables in backend.report.fused for name in tables} == batched
-        # Rows for each id make more bags than pooled ones, so they cannot share a cat's [B, widths].
-        most = len({idiom.per_id for idiom in idioms if idiom.fuses})
-        assert min(most, 1) <= len(backend.calls(library.lookup)) / len(backend.graphs) <= most
-
-    check()
+    idioms = [IDIOMS[name] for name, _ in features]
+    batched = {f"tables.{name} {dim}" for name, dim in features if IDIOMS[name].fuses}
+    assert {name for tables in backend.report.fused for name in tables} == batched
+    # Rows for each id make more bags than pooled ones, so they cannot share a cat's [B, widths].
+    most = len({idiom.per_id for idiom in idioms if idiom.fuses})
+    assert min(most, 1) <= len(backend.calls(library.lookup)) / len(backend.graphs) <= most
