@@ -61,4 +61,5 @@ def test_generated_models_train_as_in_eager_pytorch(triton_device, seed):
     assert {name for tables in backend.report.fused for name in tables} == batched
     # Rows for each id make more bags than pooled ones, so they cannot share a cat's [B, widths].
     most = len({idiom.per_id for idiom in idioms if idiom.fuses})
-    assert min(most, 1) <= len(backend.calls(library.lookup)) / len(backend.graphs) <= most
+    stages = 1 + sum(name == "max_norm" for name, _ in features)  # no lookup is moved past one that writes
+    assert min(most, 1) <= len(backend.calls(library.lookup)) / len(backend.graphs) <= most * stages
