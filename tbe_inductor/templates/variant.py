@@ -53,7 +53,7 @@ class RowType(NamedTuple):
     @property
     def window(self) -> int:
         """The sorted ids of one such program. It owns the rows whose first id is among them."""
-        return 4 * self.runs_per_program
+        return min(4 * self.runs_per_program, 32)
 
 
 def sort_row_types(row_types: Iterable[RowType]) -> tuple[RowType, ...]:

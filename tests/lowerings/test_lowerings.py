@@ -1,5 +1,4 @@
 import copy
-import re
 
 import pytest
 import torch
@@ -35,8 +34,10 @@ def test_the_output_code_holds_and_runs_the_text_that_eager_calls_run(device, mo
     monkeypatch.setattr(loader, "load", lambda variant: pytest.fail("a kernel came from outside the graph"))
     counted(rig)
     code = "\n".join(run_and_get_code(rig.train, rig.draw(weighted=True))[1])
-    # Inductor writes the signature and the stores of a Triton lookup.
-    assert all(re.split(r"@triton.*\ndef lookup", text)[0] in code for text in texts.values())
+    for variant, text in texts.items():
+        if (variant.backend, variant.op) == ("triton", "lookup"):  # Inductor writes its signature and its stores
+            text = text[text.index("def fetch_rows") : text.index("def sum_segments_kernel")].rpartition("@triton")[0]
+        assert text in code
 
 
 @pytest.mark.parametrize("tables", [1, 70])
