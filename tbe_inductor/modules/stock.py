@@ -148,7 +148,7 @@ class _Trained(nn.Module):
 
     def _is_training(self, input: Any) -> bool:
         """A weight that `functional_call` swapped in is not the optimizer's, and gets an ordinary gradient."""
-        if not torch.is_grad_enabled() or _compat.is_exporting():
+        if _compat.is_exporting():
             return False
         weight, attachment = self.weight, self._tbe
         if weight is not attachment.weight or not attachment.owner_text:
@@ -205,16 +205,19 @@ class _Trained(nn.Module):
 
 class _TrainedEmbedding(_Trained, nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
+        if not torch.is_grad_enabled():  # first, as Dynamo guards on each method and attribute of each table
+            return super().forward(input)
         return embed(self, input) if self._is_training(input) else self._from_torch(super().forward(input))
 
 
 class _TrainedEmbeddingBag(_Trained, nn.EmbeddingBag):
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
-        if not self._is_training(input):
-            if isinstance(per_sample_weights, Tensor) and per_sample_weights.is_floating_point():
-                per_sample_weights = per_sample_weights.to(self.weight.dtype)  # as ours takes any
-            return self._from_torch(super().forward(input, offsets, per_sample_weights))
-        return embed_bags(self, input, offsets, per_sample_weights)
+        if torch.is_grad_enabled() and self._is_training(input):
+            return embed_bags(self, input, offsets, per_sample_weights)
+        if isinstance(per_sample_weights, Tensor) and per_sample_weights.is_floating_point():
+            per_sample_weights = per_sample_weights.to(self.weight.dtype)  # as ours takes any
+        output = super().forward(input, offsets, per_sample_weights)
+        return self._from_torch(output) if torch.is_grad_enabled() else output
 
 
 def embed(module: Any, input: Any) -> Tensor:
