@@ -20,10 +20,15 @@ logging.getLogger("torch.__trace").addHandler = lambda handler: None
 pytest.register_assert_rewrite("tests.rig")
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
     for item in items:
         if "gpu" in item.keywords and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        # tests/modules, tests/lowerings, tests/cuda and the whole step's tests run Triton under Inductor anyway.
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if parameters.get("device") == "interpreter" and parameters.get("compiled") and "modules" not in item.nodeid:
+            item.add_marker(pytest.mark.slow)
     gc.freeze()  # or each collection would walk through all that has been imported
 
 

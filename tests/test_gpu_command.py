@@ -10,7 +10,8 @@ import torch
 from benchmarks import gpu
 
 
-def test_the_dry_run_runs_every_phase_and_judges_nothing(tmp_path):
+def test_the_dry_run_runs_every_phase_and_judges_nothing(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTEST_ADDOPTS", raising=False)
     pytest.importorskip("triton")
     status, output = gpu.run_until(time.time() + 300, "-m", "benchmarks.gpu", "--toy", "--json", f"{tmp_path}/r")
     assert status == 0, output

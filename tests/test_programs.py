@@ -90,6 +90,7 @@ def test_a_file_that_is_not_ratings_is_refused_with_the_reason(ratings_file, tmp
         ratings_file.read_ratings(tmp_path / "r.csv")
 
 
+@pytest.mark.slow
 def test_the_custom_optimizers_learn(capsys):
     custom_optimizers.main()
     losses = re.findall(r"loss (\d+) -> (\d+)", capsys.readouterr().out)
@@ -97,6 +98,7 @@ def test_the_custom_optimizers_learn(capsys):
     assert all(int(last) < int(first) / 10 for first, last in losses)
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs_a_users_shapes(tmp_path):
     shapes = "--rows 50 9 --dims 12 --lengths 3 --batch-size 8 --rounds 1 --jagged --zipf 1.1".split()
     assert "Against the fastest peer" in python("-m", "benchmarks", *shapes, "--json", tmp_path / "out.json")

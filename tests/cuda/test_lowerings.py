@@ -114,7 +114,7 @@ def plain_loss(parameters, dense, ids):
     return (torch.cat([(dense @ bottom.T + bottom_bias).relu(), *pooled], 1) @ top.T + top_bias).square().mean()
 
 
-@pytest.mark.parametrize("stock", [False, True], ids=["ours", "stock"])
+@pytest.mark.parametrize("stock", [slow(False), True], ids=["ours", "stock"])
 def test_a_dlrms_whole_step_is_one_partition(gpu, stock):
     model = DLRM(stock)
     expected = [parameter.detach().clone().requires_grad_() for parameter in model.parameters()]
@@ -281,7 +281,7 @@ def test_a_bad_batch_changes_nothing_and_is_raised_by_name_later(gpu):
     assert not gpu.syncs
 
 
-@pytest.mark.parametrize("aot", [False, True], ids=["cpp_wrapper", "package"])
+@pytest.mark.parametrize("aot", [slow(False), True], ids=["cpp_wrapper", "package"])
 def test_the_cpp_wrapper_launches_our_templates(gpu, aot):
     served, stock = Served(), DLRM(stock=True)
     call, batch = served.draw(shortest=1), (torch.randn(7, 5), torch.randint(9, (2, 7, 3)))

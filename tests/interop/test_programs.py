@@ -10,6 +10,7 @@ from ..test_programs import python
 pytest.importorskip("torchrec")
 
 
+@pytest.mark.slow
 def test_the_dlrm_learns_under_torchrun(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")

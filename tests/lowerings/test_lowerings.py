@@ -12,7 +12,7 @@ from tbe_inductor.runtime import loader
 from tbe_inductor.templates import Variant, render
 
 from .. import oracle
-from ..rig import Call, Rig, assert_close, assert_same_bits, our_python, snapshot
+from ..rig import Call, Rig, assert_close, assert_same_bits, our_python, slow, snapshot
 
 
 def counted(rig, function=None):
@@ -40,7 +40,7 @@ def test_the_output_code_holds_and_runs_the_text_that_eager_calls_run(device, mo
         assert text in code
 
 
-@pytest.mark.parametrize("tables", [1, 70])
+@pytest.mark.parametrize("tables", [1, slow(70)])
 @pytest.mark.parametrize("stock", [False, True], ids=["ours", "stock"])
 def test_a_forward_calls_no_python_of_ours(device, tables, stock):
     rig = Rig(device, tables=[tbe.Table(3 + t, 12) for t in range(tables)])
@@ -59,6 +59,7 @@ def test_a_forward_calls_no_python_of_ours(device, tables, stock):
     assert set(called) <= {"forward"}  # the frame that Dynamo has replaced
 
 
+@pytest.mark.slow
 def test_the_cpp_wrapper_trains_and_names_errors():
     rig = Rig(bounds_check="warn").attach(only=["a"])
     rig.forward = torch.compile(rig.module, fullgraph=True, dynamic=True, options={"cpp_wrapper": True})

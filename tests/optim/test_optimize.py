@@ -235,7 +235,9 @@ def compare(model, name, habits, backend=None, tolerance=2e-4):
     return [str(warning.message) for warning in caught if warning.category is tbe.SlowPathWarning]
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize(
+    "name", [slow(name) if name in ("Nesterov", "AMSGrad", "RMSprop") else name for name in OPTIMIZERS]
+)
 def test_each_optimizer_equals_torchs_and_runs_our_kernels(device, name, monkeypatch):
     loaded, load = set(), loader.load
     monkeypatch.setattr(loader, "load", lambda source: loaded.add(source.op) or load(source))
@@ -276,7 +278,7 @@ def test_a_compiled_step_in_the_other_back_end(triton_device):
     assert not compare(Model().to(triton_device), "Adam", ["plain", "clip_norm"], "tbe")
 
 
-@pytest.mark.parametrize("use", ["indexed", "selected", "functional", "tied"])
+@pytest.mark.parametrize("use", ["indexed", slow("selected"), slow("functional"), "tied"])
 def test_the_patterns_take_other_forms_of_lookup(use):
     assert len(compare(Model(use), "Adam", ["plain"] * 2, "tbe")) == (use == "tied")
 

@@ -13,7 +13,7 @@ from tbe_inductor import errors
 
 from .. import oracle
 from ..cuda.output_code import calls
-from ..rig import Rig, as_numpy, assert_close, assert_same_bits, our_python, snapshot
+from ..rig import Rig, as_numpy, assert_close, assert_same_bits, our_python, slow, snapshot
 
 
 @pytest.fixture(autouse=True)
@@ -88,7 +88,7 @@ def test_two_optimizers_and_an_ordinary_gradient(device):
         step(rig.draw(B, shortest=1))
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.parametrize("backend", [slow("eager"), "aot_eager"])
 @pytest.mark.parametrize("in_backward", [True, False])
 def test_other_back_ends_train_too(backend, in_backward):
     rig = Rig().attach(in_backward=in_backward)

@@ -13,6 +13,7 @@ from torch._inductor.utils import run_and_get_code
 import tbe_inductor as tbe
 from tbe_inductor.ops import library, stock
 
+from ..rig import slow
 from .idioms import IDIOMS, Model, draw
 from .test_schedule import Three
 from .twins import Rewritten, assert_close, train_alike
@@ -114,7 +115,7 @@ def test_explain_says_what_is_batched_and_why_the_rest_is_not(caplog):
     assert 'inner.top: mode="max" is not supported' in caplog.text
 
 
-@pytest.mark.parametrize("form", ["strict", "not strict", "decomposed"])
+@pytest.mark.parametrize("form", [slow("strict"), "not strict", slow("decomposed")])
 def test_fuse_batches_an_exported_program(triton_device, form):
     names = [name for name, idiom in IDIOMS.items() if idiom.fuses and not idiom.per_id]
     names = names if form != "decomposed" else [name for name in names if IDIOMS[name].bag or "column" in name]

@@ -13,7 +13,7 @@ from . import models
 from .twins import train_alike
 
 
-@pytest.mark.parametrize("cls", [models.DeepFM, slow(models.DCNv2), models.DIN, slow(models.TwoTower)])
+@pytest.mark.parametrize("cls", [models.DeepFM, slow(models.DCNv2), slow(models.DIN), slow(models.TwoTower)])
 def test_a_recommender_trains_as_in_eager_pytorch(fast_device, cls):
     model, batches = cls().to(fast_device), [models.draw(B, fast_device) for B in (6, 9, 17)]
     report = tbe.explain(model, *batches[0])

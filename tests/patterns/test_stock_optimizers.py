@@ -235,6 +235,7 @@ def test_arguments_that_the_stock_module_refuses_are_refused(arguments, message)
         bag(*arguments)
 
 
+@pytest.mark.slow
 def test_a_warm_cache_serves_no_graph_of_another_optimizer():
     """The first run does not import the package, so it also finds the back end by its entry point."""
     script = """if True:

@@ -13,11 +13,11 @@ from ..rig import slow
 
 IS_OLD = TorchVersion(pytest.importorskip("triton").__version__) < "3.8"  # see docs/gpu.md
 
-
 # Every case for one GPU of each make. NVIDIA's others differ in their last stage only.
-@pytest.fixture(
-    scope="module", params=["sm_90", *map(slow, ["gfx942", "sm_80 plain cached fp8", "sm_100 plain cached fp8"])]
-)
+TARGETS = ["sm_90", "gfx942", "sm_80 plain cached fp8", "sm_100 plain cached fp8"]
+
+
+@pytest.fixture(scope="module", params=["sm_90 plain cached int8 optimized", *map(slow, TARGETS)])
 def target(request):
     return request.param.split()
 
@@ -54,7 +54,7 @@ def test_the_main_variants_do_not_spill(cases):
 
 def test_a_multiprocessor_has_32_kb_of_rows_in_flight(cases, target):
     """In `plain` a program takes one row of each bag at a time, so that its figure holds for one-hot bags too."""
-    for case in ("plain", "int8", "int4", "fp8") if target == ["sm_90"] else ():
+    for case in cases.keys() & {"plain", "int8", "int4", "fp8"} if target[0] == "sm_90" else ():
         readers = [usage for usage in cases[case] if usage.kernel in ("lookup_kernel", "update_kernel")]
         assert min(usage.warps * usage.in_flight for usage in readers) >= 32 << 10, case
     assert max(usage.registers for usage in cases["plain"]) <= (224 if IS_OLD else 65536 // (12 * 32))
