@@ -1,11 +1,14 @@
 """What a table's module does about a weight that is in host memory, or has rows in a cache."""
 
+import functools
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from .. import _compat
 from ..errors import ConfigError
@@ -16,11 +19,34 @@ from ..runtime import cache
 _tables = {is_cached: weakref.WeakValueDictionary[int, nn.Module]() for is_cached in (False, True)}
 
 
+def _warning_of_no_call(register: Callable[..., RemovableHandle]) -> Any:
+    """Does not raise, since profilers put a hook on every module of a model."""
+
+    @functools.wraps(register)
+    def warn_and_register(table: nn.Module, *args: Any, **kwargs: Any) -> RemovableHandle:
+        # `prune` and `weight_norm` make the weight a plain attribute, and a lookup runs the hook that computes it.
+        if register is not nn.Module.register_forward_pre_hook or "weight" not in vars(table):
+            warnings.warn(
+                "This hook will not run: a module's tables are looked up together, and none is called. Put it on the "
+                "module that holds the tables, or on the table's weight for its gradient.",
+                stacklevel=2,
+            )
+        return register(table, *args, **kwargs)
+
+    return warn_and_register
+
+
 class PlacedTable(nn.Module):
     """Keeps `weight` on the host when the module moves, and waits for the GPU before torch reads or writes it."""
 
     weight: Tensor
     placement = "device"
+
+    register_forward_hook = _warning_of_no_call(nn.Module.register_forward_hook)
+    register_forward_pre_hook = _warning_of_no_call(nn.Module.register_forward_pre_hook)
+    register_full_backward_hook = _warning_of_no_call(nn.Module.register_full_backward_hook)
+    register_full_backward_pre_hook = _warning_of_no_call(nn.Module.register_full_backward_pre_hook)
+    register_backward_hook = _warning_of_no_call(nn.Module.register_backward_hook)
 
     def __init__(self, placement: str, device: torch.device | str | None) -> None:
         super().__init__()

@@ -194,7 +194,7 @@ def test_an_unused_output_of_a_compiled_graph_is_warned_of(in_backward):
 @pytest.mark.parametrize(
     "change", [functools.partial(prune.l1_unstructured, name="weight", amount=0.5), nn.utils.weight_norm]
 )
-@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.filterwarnings("ignore::FutureWarning", "error:This hook will not run")
 def test_a_weight_that_a_hook_computes_is_computed_at_each_lookup(change):
     ours, stock = tbe.Embeddings([tbe.Table(10, 4)]), nn.Embedding(10, 4)
     stock.load_state_dict(ours.tables["0"].state_dict())
@@ -206,6 +206,15 @@ def test_a_weight_that_a_hook_computes_is_computed_at_each_lookup(change):
             optimizer.step()
         model.load_state_dict({key: value * 2 for key, value in model.state_dict().items()})
     torch.testing.assert_close(ours(IDS, OFFSETS), stock(IDS))
+
+
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "backward", "full_backward", "full_backward_pre"])
+def test_a_hook_on_a_table_that_is_never_called_warns(kind):
+    bags = tbe.EmbeddingBags([tbe.Table(10, 4)])
+    for module in (bags, tbe.quantize(bags, "int8")):
+        with pytest.warns(UserWarning, match="This hook will not run") as caught:
+            getattr(module.tables["0"], f"register_{kind}_hook")(print).remove()
+        assert [warning.filename for warning in caught] == [__file__]
 
 
 @pytest.mark.parametrize("kind", ["in backward", "in step", "tbe.optimize", "both"])
