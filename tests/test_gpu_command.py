@@ -10,6 +10,7 @@ import torch
 from benchmarks import gpu
 
 
+@pytest.mark.slow
 def test_the_dry_run_runs_every_phase_and_judges_nothing(tmp_path, monkeypatch):
     monkeypatch.delenv("PYTEST_ADDOPTS", raising=False)
     pytest.importorskip("triton")

@@ -29,6 +29,7 @@ def ratings_file():
     return pytest.importorskip("examples.ratings_file")  # `pytest -m gpu` collects this file without the extras
 
 
+@pytest.mark.slow
 def test_the_demo_learns():
     pytest.importorskip("tqdm")
     output = python("-m", "tbe_inductor", "demo", "--steps", 100)

@@ -69,7 +69,12 @@ def random_rig(seed, device, compiled):
 
 @pytest.mark.parametrize(
     ("seed", "compiled"),
-    [*((seed, False) for seed in range(4)), (2, True), slow(4, False), *(slow(seed, True) for seed in (0, 1, 3, 4))],
+    [
+        *((seed, False) for seed in range(2)),
+        (2, True),
+        *(slow(seed, False) for seed in (2, 3, 4)),
+        *(slow(seed, True) for seed in (0, 1, 3, 4)),
+    ],
 )
 def test_training_matches_the_oracle(seed, device, compiled, request):
     rig, calls = random_rig(seed + 8 * compiled, device, compiled)

@@ -201,6 +201,7 @@ def test_the_movielens_model_gives_the_numbers_of_the_cpu(gpu, monkeypatch):
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_whole_step_merges_repeated_calls(gpu):
     rig = Rig().attach("Adam", in_backward=False)
 
@@ -282,6 +283,7 @@ def test_a_bad_batch_changes_nothing_and_is_raised_by_name_later(gpu):
 
 
 @pytest.mark.parametrize("aot", [slow(False), True], ids=["cpp_wrapper", "package"])
+@pytest.mark.slow
 def test_the_cpp_wrapper_launches_our_templates(gpu, aot):
     served, stock = Served(), DLRM(stock=True)
     call, batch = served.draw(shortest=1), (torch.randn(7, 5), torch.randint(9, (2, 7, 3)))

@@ -190,6 +190,7 @@ def test_the_dense_module_matches_fbgemm(theirs, case):
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_half_precision_tables_of_two_widths_match_fbgemm(theirs):
     options = {"weights_precision": theirs.SparseType.FP16, "stochastic_rounding": False, "learning_rate": 0.3}
     torch.testing.assert_close(
@@ -345,6 +346,7 @@ def managed(*locations, **options):
 @pytest.mark.parametrize(
     "locations", [("MANAGED", "DEVICE"), ("MANAGED_CACHING", "MANAGED_CACHING"), ("DEVICE", "MANAGED_CACHING")]
 )
+@pytest.mark.slow
 def test_managed_tables_train_save_and_load_as_any_other(locations):
     module, plain, fresh = managed(*locations), managed("HOST", "HOST"), managed(*locations)
     for each in (fresh, module, plain):

@@ -29,7 +29,7 @@ from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCo
 import tbe_inductor as tbe
 from tbe_inductor import errors
 
-from ..rig import Rig
+from ..rig import Rig, slow
 from . import sharding
 from .ranks import process_group
 from .sharding import ADAGRAD, DIM, LR, Case, gathered, our_launches, sharded, train, train_whole, whole
@@ -95,7 +95,7 @@ BATCHES = {
 }
 
 
-@pytest.mark.parametrize("batch", BATCHES)
+@pytest.mark.parametrize("batch", [slow(name) if name == "weighted" else name for name in BATCHES])
 @pytest.mark.parametrize("styles", STYLES)
 def test_each_sharding_matches_the_whole_model_and_fbgemm(pair, styles, batch):
     # FBGEMM's dense CPU kernel, which its data-parallel tables run on, ignores batch sizes per feature.
@@ -116,6 +116,7 @@ def test_each_sharding_matches_the_whole_model_and_fbgemm(pair, styles, batch):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_means_sequences_and_ranks_without_rows_match_both(pair, case):
     pair.run(matches_both, case)
 
@@ -133,6 +134,7 @@ def test_means_sequences_and_ranks_without_rows_match_both(pair, case):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_what_torchrec_gets_wrong_or_refuses_on_its_own_matches_the_whole_model(pair, case):
     pair.run(matches_whole, case)
 

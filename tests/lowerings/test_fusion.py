@@ -39,6 +39,7 @@ def test_the_pointwise_work_that_follows_is_done_by_the_lookup(device, after):
 
 
 @pytest.mark.parametrize("into_cat", [False, True])
+@pytest.mark.slow
 def test_a_bias_a_mask_and_a_division_by_the_length_are_too(device, into_cat):
     rig = Rig(device, tables=[tbe.Table(9, 12), tbe.Table(5, 12)])
     bias, mask, lengths = torch.randn(24).half(), torch.rand(5, 1) > 0.5, torch.randint(1, 9, (2, 5)).T

@@ -172,7 +172,7 @@ def before_a_split(look_up, x, matrix):
     return (first + look_up(0)) @ matrix + (second + look_up(1)) @ matrix.T
 
 
-@pytest.mark.parametrize("model", [between_matmuls, beside_a_scatter, before_a_split])
+@pytest.mark.parametrize("model", [between_matmuls, slow(beside_a_scatter), slow(before_a_split)])
 def test_a_gradient_outlives_the_graph_that_submitted_it(device, model):
     bags = tbe.EmbeddingBags([tbe.Table(9, 12)], device=device)
     twin, matrix = copy.deepcopy(bags), torch.randn(12, 12, device=device) / 3

@@ -145,6 +145,7 @@ def test_lookups_without_gradients_advance_nothing(device, compiled, mode):
     rig.train(rig.draw())
 
 
+@pytest.mark.slow
 def test_autocast_leaves_the_lookup_in_its_own_dtype(device, compiled):
     rig, layer = Rig(device).attach(), nn.Linear(1, 1, device=device)
     call, seen = rig.draw(shortest=1), []
@@ -166,6 +167,7 @@ def test_autocast_leaves_the_lookup_in_its_own_dtype(device, compiled):
     assert layer.weight.grad is not None
 
 
+@pytest.mark.slow
 def test_to_changes_the_tables_and_the_optimizer_follows(device, compiled):
     rig = Rig("cpu", compiled).attach()
     if device == "cpu":

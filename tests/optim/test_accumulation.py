@@ -9,7 +9,7 @@ import torch
 import tbe_inductor as tbe
 from tbe_inductor import errors
 
-from ..rig import Rig, assert_close, assert_same_bits, snapshot
+from ..rig import Rig, assert_close, assert_same_bits, slow, snapshot
 
 
 def test_micro_batches_make_one_update_in_step(device, compiled):
@@ -83,7 +83,7 @@ def test_grad_scaler_and_clipping_need_in_backward_false():
     rig.optimizer.step()
 
 
-@pytest.mark.parametrize("pooled", [True, False])
+@pytest.mark.parametrize("pooled", [True, slow(False)])
 @pytest.mark.parametrize(("calls", "max_norm"), [(1, 2.0), (2, 2.0), (2, 1000.0)])
 def test_clipping_uses_the_global_norm(device, pooled, calls, max_norm):
     rig = Rig(device) if pooled else Rig(device, tables=[tbe.Table(4, 12, padding_idx=0)], pooled=False)

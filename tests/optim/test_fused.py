@@ -12,6 +12,7 @@ from tbe_inductor import errors
 from ..rig import Rig, assert_same_bits, snapshot
 
 
+@pytest.mark.slow
 def test_one_module_with_two_optimizers(device, compiled):
     rig = Rig(device, compiled).attach("SGD", only=["a"], lr=0.3).attach("Adam", only=["b"], in_backward=False)
     rig.train(rig.draw())

@@ -236,7 +236,7 @@ def compare(model, name, habits, backend=None, tolerance=2e-4):
 
 
 @pytest.mark.parametrize(
-    "name", [slow(name) if name in ("Nesterov", "AMSGrad", "RMSprop") else name for name in OPTIMIZERS]
+    "name", [name if name in ("SGD", "momentum", "Adagrad", "Adam", "AdamW") else slow(name) for name in OPTIMIZERS]
 )
 def test_each_optimizer_equals_torchs_and_runs_our_kernels(device, name, monkeypatch):
     loaded, load = set(), loader.load
@@ -261,7 +261,7 @@ def test_any_other_is_right_and_warns_once_for_a_table(habit):
     assert len({message.split("'")[1] for message in warned}) == len(warned) >= 1
 
 
-@pytest.mark.parametrize("seed", [*range(10), *map(slow, range(10, 40))])
+@pytest.mark.parametrize("seed", [*range(5), *map(slow, range(5, 40))])
 def test_a_drawn_program_equals_the_stock_one(seed):
     choose = random.Random(seed)
     model = Model(choose.choice(["", "", "tied", "indexed"]))
@@ -278,7 +278,7 @@ def test_a_compiled_step_in_the_other_back_end(triton_device):
     assert not compare(Model().to(triton_device), "Adam", ["plain", "clip_norm"], "tbe")
 
 
-@pytest.mark.parametrize("use", ["indexed", slow("selected"), slow("functional"), "tied"])
+@pytest.mark.parametrize("use", ["indexed", slow("selected"), slow("functional"), slow("tied")])
 def test_the_patterns_take_other_forms_of_lookup(use):
     assert len(compare(Model(use), "Adam", ["plain"] * 2, "tbe")) == (use == "tied")
 
@@ -302,7 +302,7 @@ def test_rows_sleep_and_wake_unnoticed(name):
     torch.testing.assert_close(ours.state_dict()["state"], stock.state_dict()["state"], rtol=1e-4, atol=1e-7)
 
 
-@pytest.mark.parametrize("backend", [None, "tbe"])
+@pytest.mark.parametrize("backend", [None, slow("tbe")])
 @pytest.mark.parametrize("make", [optim.SparseAdam, OPTIMIZERS["momentum"], slow(optim.Adagrad)])
 def test_sparse_tables(make, backend):
     model = Model(sparse=True)
@@ -366,6 +366,7 @@ def test_a_gradient_penalty():
 
 
 @pytest.mark.parametrize("backend", [None, "tbe"])
+@pytest.mark.slow
 def test_jagged_ids(backend):
     model = nn.ModuleList([nn.Embedding(9, 4), nn.EmbeddingBag(9, 4, mode="sum")])
     twin, ids = (
@@ -384,7 +385,7 @@ def test_jagged_ids(backend):
 
 
 @pytest.mark.parametrize(
-    ("name", "use"), [("Adam", ""), slow("momentum", "indexed"), slow("AdamW", "tied"), ("SGD", "clip")]
+    ("name", "use"), [("Adam", ""), slow("momentum", "indexed"), slow("AdamW", "tied"), slow("SGD", "clip")]
 )
 def test_a_whole_step_is_one_graph(fast_device, name, use):
     model = Model(use).to(fast_device)

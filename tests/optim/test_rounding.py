@@ -43,6 +43,7 @@ def test_float16_subnormals_are_unbiased_too(device):
 
 
 @DTYPES
+@pytest.mark.slow
 def test_updates_too_small_for_round_to_nearest_accumulate(device, dtype):
     arguments = device, dtype, 1, SPACING[dtype] / 5, 20, 8
     assert (train(*arguments, stochastic_rounding=False) == 1).all()

@@ -72,6 +72,7 @@ def test_one_graph_serves_every_batch_size_and_rate_with_no_python_of_ours(devic
     assert step.counter.frame_count == 1
 
 
+@pytest.mark.slow
 def test_repeated_calls_of_any_form_give_one_update(device):
     rig = Rig(device).attach("Adam", max_gradient=0.5)
     step = Step(rig)
@@ -80,6 +81,7 @@ def test_repeated_calls_of_any_form_give_one_update(device):
         step(rig.draw(4, shortest=1), rig.draw(6, shortest=1, weighted=True), rig.draw(shortest=1, batch_sizes=sizes))
 
 
+@pytest.mark.slow
 def test_two_optimizers_and_an_ordinary_gradient(device):
     tables = [tbe.Table(23, 12), tbe.Table(5, 3), tbe.Table(9, 12)]
     rig = Rig(device, tables=tables).attach(only=["0"]).attach("SGD", only=["1"], in_backward=False)
@@ -162,7 +164,7 @@ def refilled(module, optimizer, first, second):
     return first[0].sum()
 
 
-@pytest.mark.parametrize("in_backward", [True, False])
+@pytest.mark.parametrize("in_backward", [True, slow(False)])
 @pytest.mark.parametrize("loop", [twice, dropped, two_steps, penalised, refilled])
 def test_a_loop_gives_what_it_gives_eagerly(loop, in_backward):
     rig = Rig().attach(in_backward=in_backward)
@@ -175,6 +177,7 @@ def test_a_loop_gives_what_it_gives_eagerly(loop, in_backward):
 
 @pytest.mark.parametrize("in_backward", [True, False])
 @pytest.mark.parametrize("placement", ["host", "cached"])
+@pytest.mark.slow
 def test_tables_in_host_memory(placement, in_backward):
     tables = [tbe.Table(23, 12, placement=placement), tbe.Table(5, 15)]
     rig = Rig(tables=tables).attach(in_backward=in_backward)
@@ -207,7 +210,7 @@ def test_a_scheduler_and_a_changed_option_take_effect():
     step(rig.draw(shortest=1))
 
 
-@pytest.mark.parametrize("options", [{}, {"options": {"cpp_wrapper": True}}], ids=["python", "cpp_wrapper"])
+@pytest.mark.parametrize("options", [{}, slow({"options": {"cpp_wrapper": True}})], ids=["python", "cpp_wrapper"])
 def test_bad_input_is_named_and_changes_nothing(options):
     rig = Rig().attach()
     step = Step(rig, **options)

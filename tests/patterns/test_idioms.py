@@ -18,7 +18,7 @@ def tables_of(names, dim):
     return [f"tables.{name} {dim}" for name in names]
 
 
-@pytest.mark.parametrize("dim", [1, 3])
+@pytest.mark.parametrize("dim", [slow(1), 3])
 def test_every_idiom_is_batched_and_every_near_miss_keeps_its_result(triton_device, dim):
     model, backend = Model([(name, dim) for name in IDIOMS]).to(triton_device), Rewritten()
     train_alike(model, [draw(3, device=triton_device)], backend, fullgraph=True)
@@ -46,7 +46,7 @@ def test_the_rows_of_a_pooled_sequence_are_never_made():
     assert not [node for node in backend.graphs[0].nodes if "embedding" in nodes.name(node)]
 
 
-@pytest.mark.parametrize("seed", [*range(8), *map(slow, range(8, 20))])
+@pytest.mark.parametrize("seed", [*range(4), *map(slow, range(4, 20))])
 def test_generated_models_train_as_in_eager_pytorch(triton_device, seed):
     choose = random.Random(seed)
     join, gradients = choose.choice(list(JOINS)), choose.choice(["dense", "sparse", "fused"])

@@ -58,6 +58,7 @@ class Sparse(nn.Module):
         return hidden + self.tables[1](hidden.argmax(1))
 
 
+@pytest.mark.slow
 def test_sparse_tables_train_with_torchs_optimizers(fast_device):
     batches = [torch.randint(9, (B, 4), device=fast_device) for B in (5, 7, 8)]
     for cls in (torch.optim.SGD, torch.optim.Adagrad, torch.optim.SparseAdam):  # which share one compiled graph

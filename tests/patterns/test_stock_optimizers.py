@@ -52,7 +52,7 @@ def expect_step(model, tables, ids, grad, **options):
 
 
 @pytest.mark.parametrize("backend", [None, slow("inductor"), "tbe"])
-@pytest.mark.parametrize("breaks", [False, True], ids=["whole", "broken"])
+@pytest.mark.parametrize("breaks", [False, slow(True)], ids=["whole", "broken"])
 def test_each_touched_row_is_updated_once_however_the_model_is_run(fast_device, backend, breaks):
     model = Pair(breaks).to(fast_device)
     tables = {name: oracle.Table(rig.as_numpy(table.weight), "sum", None) for name, table in model.named_children()}
@@ -72,6 +72,7 @@ def test_max_gradient_clamps_the_modules_output_as_it_does_eagerly(triton_device
     expect_step(model, tables, ids, grad, lr=0.1, eps=1.0, max_gradient=0.5)
 
 
+@pytest.mark.slow
 def test_a_compiled_model_follows_its_tables_from_one_optimizer_to_another(fast_device):
     """Two instances share the graphs, and one batch holds tables of two optimizers, or of none."""
     models, ids = [Pair().to(fast_device) for _ in range(2)], ids_on(fast_device)

@@ -57,6 +57,7 @@ def test_kernels_refuses_what_it_cannot_do(command, line, message):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="Triton is not interpreted in this process")
+@pytest.mark.slow
 def test_kernels_compiles_for_a_named_gpu_unless_triton_interprets(command):
     pytest.importorskip("triton")
     assert "Unset TRITON_INTERPRET" in command("kernels --arch sm_90")

@@ -12,7 +12,7 @@ from tbe_inductor import errors
 from tbe_inductor.runtime import backward_queue
 
 from .. import oracle
-from ..rig import Rig, as_numpy, assert_same_bits, snapshot
+from ..rig import Rig, as_numpy, assert_same_bits, slow, snapshot
 
 
 def test_several_calls_make_one_update(device, compiled):
@@ -51,7 +51,7 @@ def test_two_equal_calls_in_one_graph_both_count():
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("where", ["eager", "compiled inside", "compiled outside"])
+@pytest.mark.parametrize("where", ["eager", "compiled inside", slow("compiled outside")])
 def test_checkpointed_calls_make_one_update_and_recompute_the_old_rows(device, reentrant, where):
     rig = Rig(device, compiled=where == "compiled inside").attach()
     factor = torch.ones((), device=device, requires_grad=True)
@@ -163,6 +163,7 @@ LOSSES = {
 }
 
 
+@pytest.mark.slow
 def test_any_layout_of_a_gradient_that_a_graph_makes_works(device):
     """A compiled backward is handed contiguous gradients, so other layouts arise only within it."""
     rigs, x = [Rig(device).attach("SGD", lr=1e-3) for _ in LOSSES], torch.randn(32, 32, device=device)

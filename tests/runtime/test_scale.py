@@ -28,12 +28,14 @@ def test_a_table_of_more_than_2_to_the_31_elements(device, monkeypatch):
         assert weight[ids[:2]].tolist() == [[2] * dim, [4.5] * dim]
 
 
+@pytest.mark.slow
 def test_a_thousand_tables(device):
     T = 150 if os.environ.get("TBE_BACKEND") == "triton" else 1000  # the interpreter takes 35 ms for each
     rig = Rig(device, tables=[tbe.Table(2 + t % 3, (3, 12)[t % 2], pooling="mean") for t in range(T)]).attach()
     rig.train(rig.draw(B=2, longest=2))
 
 
+@pytest.mark.slow
 def test_the_widest_rows(device):
     rig = Rig(device, tables=[tbe.Table(3, 4096)]).attach("PartialRowwiseAdam")
     rig.train(rig.draw(B=2, shortest=1, longest=2))
