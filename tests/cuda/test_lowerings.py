@@ -282,7 +282,7 @@ def test_a_bad_batch_changes_nothing_and_is_raised_by_name_later(gpu):
     assert not gpu.syncs
 
 
-@pytest.mark.parametrize("aot", [slow(False), True], ids=["cpp_wrapper", "package"])
+@pytest.mark.parametrize("aot", [False, True], ids=["cpp_wrapper", "package"])
 @pytest.mark.slow
 def test_the_cpp_wrapper_launches_our_templates(gpu, aot):
     served, stock = Served(), DLRM(stock=True)
