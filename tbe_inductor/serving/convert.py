@@ -15,6 +15,7 @@ from ..errors import ArgumentTypeError, ConfigError, ShapeError
 from ..modules import EmbeddingBags, Embeddings
 from ..modules.base import Lookup, check
 from ..modules.stock import Stock, StockTable
+from ..ops import decoding
 from ..spec import FLOAT_DTYPES, FORMATS, Spec, check_choice
 from . import formats
 from .lookups import QuantizedEmbeddingBags, QuantizedEmbeddings, QuantizedLookup
@@ -137,7 +138,7 @@ def _convert(source: Source, keep: Tensor | None, progress: tqdm) -> QuantizedTa
         if len(ids):
             formats.check_range(named, values, ids)
             table.weight[stored : stored + len(ids)] = rows = formats.encode(named, values)
-            error = formats.decode(named, rows).sub_(values)
+            error = decoding.decode(named, rows).sub_(values)
             stored, worst = stored + len(ids), max(worst, float(error.abs().max()))
             errors, norms = errors + float(error.norm()) ** 2, norms + float(values.norm()) ** 2
         progress.update(weight[part].nbytes)

@@ -7,9 +7,8 @@ unsigned numbers in int32, and -1 for a pruned id or a free slot.
 import torch
 from torch import Tensor
 
+from ..ops.decoding import unsigned
 from ..spec import home_slot
-
-_NONE = 2**32 - 1
 
 
 def kind_of(row_map: Tensor | None) -> str:
@@ -32,21 +31,6 @@ def build(rows: int, ids: Tensor, stored: Tensor) -> Tensor:
     return pairs.new_full((slots, 2), -1).index_put_((slot,), pairs)
 
 
-def find(row_map: Tensor, ids: Tensor) -> Tensor:
-    """The stored row of each id. That of a pruned id is beyond every table."""
-    if row_map.dim() == 1:
-        return _unsigned(row_map[ids])
-    rows, slot = torch.full_like(ids, _NONE), home_slot(ids, len(row_map))
-    probing = torch.arange(len(ids), device=ids.device)
-    for probes in range(len(row_map)):
-        key, row = _unsigned(row_map[(slot[probing] + probes) % len(row_map)]).unbind(1)
-        found = key == ids[probing]
-        rows[probing[found]] = row[found]
-        if not len(probing := probing[~found & (key != _NONE)]):
-            break
-    return rows
-
-
 def flaw(row_map: Tensor, rows: int, stored_rows: int) -> str | None:
     """What is wrong with the numbers in a map, if anything."""
     for part in row_map.split(1 << 20):
@@ -54,10 +38,6 @@ def flaw(row_map: Tensor, rows: int, stored_rows: int) -> str | None:
         if row_map.dim() == 2:
             columns = [("id", part[:, 0], rows), ("row", part[:, 1], stored_rows)]
         for what, numbers, limit in columns:
-            if (beyond := (numbers != -1) & (_unsigned(numbers) >= limit)).any():
+            if (beyond := (numbers != -1) & (unsigned(numbers) >= limit)).any():
                 return f"names {what} {int(numbers[beyond][0])}, where there are {limit}"
     return None
-
-
-def _unsigned(words: Tensor) -> Tensor:
-    return words.long() & _NONE

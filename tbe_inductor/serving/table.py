@@ -10,6 +10,7 @@ from torch import Tensor
 from ..errors import ArgumentTypeError, IdError, QuantizationError, ShapeError
 from ..memory import empty_table
 from ..modules.placement import PlacedTable
+from ..ops import decoding
 from ..runtime import bounds, cache
 from ..spec import FORMATS, INDEX_DTYPES, TableSpec, check_choice
 from . import checkpoint, formats, pruning
@@ -85,7 +86,7 @@ class QuantizedTable(PlacedTable):
             ids = torch.arange(part.start, part.stop, device=values.device)
             rows = self._stored_rows(ids)
             kept = rows < len(self.weight)
-            values[ids[kept]] = formats.decode(self.spec, self.weight[rows[kept]])
+            values[ids[kept]] = decoding.decode(self.spec, self.weight[rows[kept]])
         return values
 
     @torch.inference_mode()  # the only mode that can write to a table that was loaded or moved in it
@@ -134,7 +135,7 @@ class QuantizedTable(PlacedTable):
             return formats.from_prepacked(spec, rows[part]) if layout == "torch" else rows[part, :size]
 
         for part in self.chunks(len(rows)):
-            values = (formats.header if coded else lambda x: formats.decode(spec, x))(converted(part))
+            values = (decoding.header if coded else lambda x: decoding.decode(spec, x))(converted(part))
             if not (finite := values.isfinite().all(1)).all():
                 raise QuantizationError(
                     f"Row {part.start + int((~finite).nonzero()[0])} for {name} holds NaN, or a number beyond its "
@@ -165,7 +166,9 @@ class QuantizedTable(PlacedTable):
         return self
 
     def _stored_rows(self, ids: Tensor) -> Tensor:
-        return ids if self.row_map is None else pruning.find(self.row_map, ids.to(self.row_map.device)).to(ids.device)
+        if self.row_map is None:
+            return ids
+        return decoding.stored_rows(self.spec, self.row_map, ids.to(self.row_map.device)).to(ids.device)
 
     def _overwrite(self, stored: Tensor, rows: Tensor) -> None:
         """Writes `rows` at the positions `stored`. Two writes of one row could interleave, so only the last is made."""
