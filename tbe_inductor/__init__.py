@@ -3,14 +3,14 @@
 from . import errors, lowerings, optim, serving, testing  # noqa: F401 (importing lowerings registers them)
 from .errors import Error, SlowPathWarning
 from .modules import EmbeddingBags, Embeddings, check
+from .optim.discovery import dense_parameters
 from .optim.entry import optimize, release
-from .optim.ownership import dense_parameters
 from .patterns import fuse
 from .review import explain, kernels
 from .serving import quantize
 from .spec import Table
 
-__version__ = "0.1.0"  # pyproject.toml reads it from here
+__version__ = "0.2.0"  # pyproject.toml reads it from here
 
 __all__ = [
     "EmbeddingBags",

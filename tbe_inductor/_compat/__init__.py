@@ -4,7 +4,7 @@ import functools
 import operator
 import os
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -33,7 +33,7 @@ from torch._inductor.exc import CppCompileError, InvalidCxxCompiler
 from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.autograd import forward_ad
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-from torch.utils import _pytree
+from torch.utils import _foreach_utils, _pytree
 
 __all__ = [
     "CppCompileError",
@@ -46,14 +46,14 @@ BUILTIN_MODULES = "torch._C._nn torch._C._special torch._C._linalg"  # of functi
 DUAL_LEVEL = "torch.autograd.forward_ad._current_level"
 _PLAIN_TYPES = {torch.Tensor, torch.nn.Parameter, type(None)}
 _version = operator.attrgetter("_version")
-_hooks = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
+_make_wrapper, _storage_address = torch.Tensor._make_wrapper_subclass, torch._C._storage_address
+_refuse_memory = torch._C._set_storage_data_ptr_access_error_msg
 _SKIPS_PARAMETER_GUARDS = torch.__version__ < "2.14"
 
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 # C functions, whose public wrappers are Python.
 increment_versions: Any = torch._C._increment_version
 set_grad_mode = torch._C._set_grad_enabled
-add_to_each = torch._foreach_add_
 below_autograd = torch._C._AutoDispatchBelowAutograd
 # As Inductor allocates, without the dispatcher.
 empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
@@ -74,6 +74,14 @@ def leaves(tree: Any) -> list[Any]:
 def map_leaves(chosen: Any, function: Callable[[Any], Any], tree: Any) -> Any:
     """`chosen` is a type or a predicate."""
     return _pytree.tree_map_only(chosen, function, tree)
+
+
+def treat_as_dict(cls: type) -> None:
+    """Has torch's utilities look into a subclass of dict, and rebuild it as a plain one."""
+    node = _pytree.SUPPORTED_NODES[dict]
+    _pytree.register_pytree_node(
+        cls, node.flatten_fn, node.unflatten_fn, flatten_with_keys_fn=node.flatten_with_keys_fn
+    )
 
 
 def environment_reader(name: str) -> Callable[[], object]:
@@ -101,13 +109,6 @@ def in_dual_level() -> bool:
 
 def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
-
-
-def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
-    try:
-        return list(map(_version, tensors))
-    except RuntimeError:  # an inference tensor has none
-        return list(map(version, tensors))
 
 
 def submodules(module: torch.nn.Module) -> dict[str, Any]:
@@ -179,15 +180,27 @@ def is_plain_call(*args: torch.Tensor | None, tables: Sequence[torch.Tensor] = (
     )
 
 
-def is_step_observed(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether a hook or a profiler would see `optimizer.step()`."""
+def is_step_observed(optimizer: torch.optim.Optimizer, ours: int) -> bool:
+    """Whether a profiler would see `optimizer.step()`, or a hook other than so many global ones of `ours`."""
     own_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    hooks = own_hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks
+    hooks = own_hooks or len(_global_optimizer_pre_hooks) > ours or _global_optimizer_post_hooks
     return bool(hooks) or (not torch.compiler.is_dynamo_compiling() and torch.autograd._profiler_enabled())
 
 
-def has_step_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    return bool(optimizer._optimizer_step_pre_hooks or _global_optimizer_pre_hooks)
+def without_hooks(step: Any) -> Any:
+    """An optimizer class's `step`, less the wrapper that torch gives it for hooks and the profiler."""
+    return step.__wrapped__ if getattr(step, "hooked", False) else step
+
+
+def mark_as_wrapped(step: Any) -> None:
+    """Keeps torch from wrapping `step` for hooks, and a scheduler from wrapping it in what Dynamo refuses (2.14)."""
+    vars(step).update(hooked=True, _wrapped_by_lr_sched=True)
+
+
+def allow_foreach(cls: type) -> None:
+    """Has torch's utilities pass tensors of this class to its `_foreach` ops, all at once, as DTensor does."""
+    if cls not in _foreach_utils._foreach_supported_types:
+        _foreach_utils._foreach_supported_types.append(cls)
 
 
 def note_step(optimizer: torch.optim.Optimizer) -> None:
@@ -202,14 +215,11 @@ def has_schedulers_step(optimizer: torch.optim.Optimizer) -> bool:
     return is_schedulers and step.__wrapped__ is type(optimizer).step
 
 
-def has_aliases(tensor: torch.Tensor) -> bool:
-    """Whether another tensor has its memory. Its own use and the storage object's are two."""
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
-
-
-def wrapper_tensor(cls: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
-    """A tensor with no memory, whose class sees every op on it."""
-    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+def wrapper_tensor(cls: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device, refusal: str) -> Any:
+    """A tensor whose class sees every op on it. It has no memory, and C++ that asks for that raises `refusal`."""
+    tensor = _make_wrapper(cls, shape, dtype=dtype, device=device)
+    _refuse_memory(_storage_address(tensor), refusal)
+    return tensor
 
 
 def jagged_like(ids: Any, values: torch.Tensor) -> torch.Tensor:
@@ -224,8 +234,14 @@ def joined_entries(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     return torch.sparse_coo_tensor(indices, values, tensors[0].shape, check_invariants=False)
 
 
-def has_gradient_hooks(weights: Iterable[torch.Tensor]) -> bool:
-    return any(map(any, map(_hooks, weights)))
+@torch.compiler.assume_constant_result
+def has_gradient_hooks(weight: torch.Tensor) -> bool:
+    return bool(weight._backward_hooks)
+
+
+def is_batched(tensor: torch.Tensor) -> bool:
+    """Whether either `vmap` of torch's has made it."""
+    return torch._C._functorch.is_legacy_batchedtensor(tensor) or torch._C._functorch.is_batchedtensor(tensor)
 
 
 def is_lazy(tensor: torch.Tensor) -> bool:

@@ -1,11 +1,10 @@
 """The private parts of `torch.distributed` that we read. None of them is imported before the user's program has."""
 
 import contextlib
-import functools
 import sys
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -39,48 +38,35 @@ def _note_ddp(_: int) -> None:
         _ddp_modules[id(ddp)] = ddp
 
 
-class Construction(NamedTuple):
-    ddp: DistributedDataParallel  # which has its process group by now, and little else
-    module: nn.Module
-    init_sync: bool
+AROUND_FORWARD = "_pre_forward", "_post_forward"  # a hook would miss `ddp.forward(...)`
+NEED_ALL_PARAMETERS = "register_comm_hook", "_register_builtin_comm_hook", "join_hook"
 
 
-def constructing_ddp() -> Construction | None:
-    """The DDP whose constructor has called our caller, if one has. It offers no hook."""
-    frame = sys._getframe(2)
-    if frame.f_code is not DistributedDataParallel.__init__.__code__:
-        return None
-    return Construction(frame.f_locals["self"], frame.f_locals["module"], frame.f_locals["init_sync"])
+def averaged_by(ddp: DistributedDataParallel) -> list[Tensor]:
+    return ddp._build_params_for_reducer()[0] if hasattr(ddp, "reducer") else []
 
 
-class AfterForward:
-    """Calls `callback` when `ddp` ends a forward. A hook would miss `ddp.forward(...)`. A copy calls nothing."""
-
-    def __init__(self, ddp: DistributedDataParallel, callback: Callable[[Any], None]) -> None:
-        self.ddp, self.callback = weakref.ref(ddp), callback
-        vars(ddp)["_post_forward"] = self
-
-    @torch.compiler.disable
-    def __call__(self, output: Any) -> Any:
-        ddp: Any = self.ddp()
-        self.callback(ddp)
-        return type(ddp)._post_forward(ddp, output)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial, (DistributedDataParallel._post_forward, self.ddp())
+def is_plain(ddp: DistributedDataParallel) -> bool:
+    """Whether all that it does with a gradient is to average it, by its reducer."""
+    if not hasattr(ddp, "reducer") or ddp._use_python_reducer or ddp._join_config.enable:
+        return False
+    has_hook = ddp._comm_hooks or ddp._get_ddp_logging_data().get("comm_hook")
+    return not has_hook and not any(hasattr(own, "_in_backward_optimizers") for own in ddp.parameters())
 
 
-def is_joining(ddp: DistributedDataParallel) -> bool:
-    return ddp._join_config.enable
-
-
-def ignored_names(model: nn.Module) -> Any:
-    """Of the parameters that a DDP around `model` is to leave alone."""
-    return getattr(model, "_ddp_params_and_buffers_to_ignore", [])
-
-
-def set_ignored_names(model: nn.Module, names: list[str]) -> None:
-    vars(model)["_ddp_params_and_buffers_to_ignore"] = names
+def rebuild_reducer(ddp: DistributedDataParallel, without: Sequence[Tensor], extra: Tensor | None) -> list[bool]:
+    """Builds it as unpickling does. Returns whether each Parameter that is left out has sparse gradients."""
+    parameters, sparse = ddp._build_params_for_reducer()
+    names, left_out = {id(own): name for name, own in ddp.module.named_parameters()}, set(map(id, without))
+    is_sparse = dict(zip(map(id, parameters), sparse, strict=True))
+    kept = [own for own in parameters if id(own) not in left_out] + ([] if extra is None else [extra])
+    ddp.reducer._remove_autograd_hooks()
+    static_graph, ddp.static_graph = ddp.static_graph, False
+    labels = {position: names.get(id(own), "tbe") for position, own in enumerate(kept)}
+    ddp._ddp_init_helper(kept, [is_sparse.get(id(own), False) for own in kept], labels, static_graph)
+    if static_graph:
+        ddp._set_static_graph()
+    return [is_sparse[id(own)] for own in without]
 
 
 def replicated_by(ddp: DistributedDataParallel) -> list[Tensor]:

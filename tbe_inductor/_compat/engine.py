@@ -3,17 +3,16 @@
 import functools
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch._dynamo import compiled_autograd
-from torch._dynamo.variables import ConstantVariable, TensorVariable
-from torch._subclasses.fake_tensor import is_fake as is_fake
-from torch.fx import traceback
-
-_OWN_USES = 2 if torch.__version__ < "2.14" else 1
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource, DictGetItemSource
+from torch._dynamo.variables import TensorVariable, VariableTracker
+from torch._dynamo.variables.builder import wrap_fx_proxy
 
 
 def in_compiled_pass() -> bool:
@@ -77,51 +76,9 @@ def in_outer_pass(callback: Callable[[], None]) -> None:
     hooks.extend((node.register_prehook(restart), node.register_hook(once)))
 
 
-def has_inputs() -> bool:
-    """Whether the running pass is `torch.autograd.grad`, or a `backward()` that was given `inputs`."""
-    return not torch.autograd._is_checkpoint_valid() and isinstance(current_pass(), int)
-
-
-def is_asked_for(leaf: torch.Tensor) -> bool:
-    """Whether `torch.autograd.grad` is to return the gradient of `leaf`. The engine then refuses this question."""
-    try:
-        with torch.enable_grad():
-            if leaf.requires_grad:
-                torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(leaf).node)
-    except RuntimeError:
-        return True
-    return False
-
-
-def listed(leaves: Sequence[torch.Tensor]) -> list[bool] | None:
-    """In a pass that has inputs: which of `leaves` are among them. None if it is `torch.autograd.grad`."""
-    runs = torch._C._will_engine_execute_node
-    try:
-        pending, accumulates = [torch._C._current_autograd_node()], False
-        while pending and not accumulates:
-            node = pending.pop()
-            accumulates = hasattr(node, "variable")
-            pending += [child for child, _ in node.next_functions if child is not None and runs(child)]
-        with torch.enable_grad():
-            nodes = [
-                torch.autograd.graph.get_gradient_edge(leaf).node if leaf.requires_grad else None for leaf in leaves
-            ]
-        return [node is not None and runs(node) for node in nodes] if accumulates else None
-    except RuntimeError:  # it has met a leaf of `torch.autograd.grad`
-        return None
-
-
 def is_transformed() -> bool:
     """Whether `torch.func` or `torch.jit.trace` is at work."""
     return torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
-
-
-def is_shared(grad: Any) -> bool:
-    """In a backward: whether another node is yet to get this gradient, so that a `.grad` could become a view of it.
-
-    One that the caller of `backward()` supplied has many more references from Python, and does not count.
-    """
-    return grad._use_count() > _OWN_USES and sys.getrefcount(grad) <= 8 and grad.is_contiguous()
 
 
 def traces_backward() -> bool:
@@ -135,24 +92,42 @@ def tracing_backward() -> Any:
 
 
 @functools.cache
-def mend_traced_grads() -> None:
-    """Lets a traced `backward()` follow a traced `zero_grad()`.
+def mend_traced_grads(held: type, earlier: Any, trigger: type) -> None:
+    """Teaches Dynamo's traced `backward()` three things that an eager one knows.
 
-    Dynamo (2.14) would take its one shared None to come from that `.grad`, in this compilation and all later ones.
+    It may follow a traced `zero_grad()`: Dynamo (2.14) would take its one shared None to come from that `.grad`, in
+    this compilation and all later ones. It may add to a `.grad` of the class `held`, which the op `earlier` fetches.
+    And it ends by calling `in_graph()` of the Parameters' post-accumulate hooks that are of the class `trigger`.
     """
-    read = getattr(TensorVariable, "method_attr_grad", None)
+    read, backward = getattr(TensorVariable, "method_attr_grad", lambda *_: None), TensorVariable.method_backward
 
-    def read_a_copy(*args: Any) -> Any:
-        found = read(*args)  # type: ignore[misc]
-        return found.clone() if type(found) is ConstantVariable else found
+    def read_grad(variable: Any, tx: Any) -> Any:
+        found = read(variable, tx)
+        if found is None and traces_backward() and isinstance(getattr(_real(variable), "grad", None), held):
+            install_guard(AttrSource(variable.source, "grad").make_guard(GuardBuilder.TYPE_MATCH))
+            node = tx.output.create_proxy("call_function", earlier, (variable.as_proxy(), False), {})
+            found = wrap_fx_proxy(tx, node)
+            tx.output.side_effects.store_attr(variable, "grad", found)
+        return found if found is None else found.clone()
 
-    if read:
-        TensorVariable.method_attr_grad = read_a_copy  # type: ignore[method-assign, assignment]
+    def call_triggers_too(variable: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+        result, sources = backward(variable, tx, *args, **kwargs), {}
+        for given in list(tx.output.input_source_to_var.values()):
+            for key, hook in (getattr(_real(given), "_post_accumulate_grad_hooks", None) or {}).items():
+                if isinstance(hook, trigger):
+                    sources[hook] = DictGetItemSource(AttrSource(given.source, "_post_accumulate_grad_hooks"), key)
+        for hook, source in sources.items():
+            VariableTracker.build(tx, hook, source).call_method(tx, "in_graph", [], {})
+        return result
+
+    TensorVariable.method_attr_grad = read_grad  # type: ignore[method-assign, assignment]
+    TensorVariable.method_backward = call_triggers_too  # type: ignore[method-assign, assignment]
 
 
-def is_in_traced_step() -> bool:
-    """While a backward is traced: whether the program called it, and not AOTAutograd to make a backward graph."""
-    return traces_backward() and traceback.current_meta.get("partitioner_tag") != "is_backward"
+def _real(variable: Any) -> torch.nn.Parameter | None:
+    """The Parameter that one of Dynamo's variables stands for, if it is an input of the graph."""
+    argument = variable.as_proxy().node.meta.get("grapharg") if isinstance(variable, TensorVariable) else None
+    return argument.example if argument and isinstance(argument.example, torch.nn.Parameter) else None
 
 
 def only_inlined(function: Any) -> Any:

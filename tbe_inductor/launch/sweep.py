@@ -1,7 +1,7 @@
 """The launch that applies a rule, with no gradient, to rows that a step did not look up."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -12,25 +12,29 @@ from .update import Target
 
 
 class SweepPlan:
-    """Each target comes with its `Sweep.visits_all`."""
+    """Each target comes with its `Sweep.visits`."""
 
-    def __init__(self, launcher: Launcher, targets: Sequence[tuple[Target, bool]]) -> None:
+    def __init__(self, launcher: Launcher, targets: Iterable[tuple[Target, str]]) -> None:
         self.launcher, self._launches = launcher, []
         by_type: dict[Sweep, list[Target]] = {}
-        for target, visits_all in targets:
+        for target, visits in targets:
             row_type = RowType(launcher.constant(target.weight.shape[1]), target.weight.dtype, target.rule)
-            by_type.setdefault(Sweep(launcher.backend, row_type, visits_all), []).append(target)
+            by_type.setdefault(Sweep(launcher.backend, row_type, visits), []).append(target)
         for source, own in by_type.items():
             rows = [launcher.constant(t.weight.shape[0]) for t in own]
             starts = [0, *itertools.accumulate(-(-count // source.rows_per_block) for count in rows)]
-            weights: list[Any] = [Address(target.weight) for target in own]
+            addresses: list[Any] = [map(Address, (t.weight, t.step, t.torch_step)) for t in own]
             records = [
-                [*SweepRecord(weight, count, target.first_hyper, start), *map(Address, target.state)]
-                for target, weight, count, start in zip(own, weights, rows, starts, strict=False)
+                [*SweepRecord._make((*first, count, target.first_hyper, start)), *map(Address, target.state)]
+                for target, first, count, start in zip(own, addresses, rows, starts, strict=False)
             ]
             written = [buffer for target in own for buffer in target.written]
             arguments = {"tables": launcher.records(records, lasting=True), "count": len(own), "blocks": starts[-1]}
             self._launches.append((source, {**arguments, "TABLE_BYTES": launcher.alignment(written)}, written))
+
+    @property
+    def sources(self) -> list[Sweep]:
+        return [source for source, _, _ in self._launches]
 
     def run(self, hypers: Buffer) -> None:
         for source, fixed, written in self._launches:

@@ -36,6 +36,11 @@ class Target(NamedTuple):
     seed: Buffer | None = None
     first_hyper: int = 0
     cache: Buffer | None = None
+    torch_step: Buffer | None = None
+
+    @property
+    def counts(self) -> list[Buffer]:
+        return [count for count in (self.step, self.torch_step) if count is not None]
 
     @property
     def written(self) -> list[Buffer]:
@@ -85,12 +90,13 @@ class UpdatePlan:
         slots, tables = max(len(target.rule.state) for target in self.targets), []
         for position, (n, target) in enumerate(zip(numbers, self.targets, strict=True)):
             locations[n] = Location(types[n], Address(target.weight), cache=_address(target.cache), table=position)
-            record = _address(target.step), _address(target.seed), target.first_hyper, self._first_keys[position]
-            tables.append([*TableRecord(*record), *map(Address, target.state), *[0] * (slots - len(target.state))])
+            counts, first_key = (_address(target.step), _address(target.torch_step)), self._first_keys[position]
+            record = TableRecord(*counts, _address(target.seed), target.first_hyper, first_key)
+            tables.append([*record, *map(Address, target.state), *[0] * (slots - len(target.state))])
         features = [record for g in gradients for record in feature_records(g.spec, [locations[n] for n in g.tables])]
         self.T, self._variants = len(features), dict[Inputs, Variant]()
         self._written = [buffer for target in self.targets for buffer in target.written]
-        self._steps = [target.step for target in self.targets if target.step is not None]
+        self._steps = [count for target in self.targets for count in target.counts]
         self._column_alignment = column_alignment(self.specs)
         self._fixed = {
             "TABLE_BYTES": launcher.alignment([buffer for t in self.targets for buffer in (t.weight, *t.state)]),
@@ -146,7 +152,7 @@ class UpdatePlan:
         for i, (first, end) in enumerate(itertools.pairwise(self._first_tables)):
             row_type, targets, end_key = self.row_types[i], self.targets[first:end], self._first_keys[end]
             arguments.update(first_table=first, first_key=self._first_keys[first], end_key=end_key)
-            steps = [target.step for target in targets if target.step is not None]
+            steps = [count for target in targets for count in target.counts]
             if steps or targets[0].rule.per_table:
                 launcher.run(variant, arguments, [shared, *steps], kernel=f"begin_step{i}", programs=end - first)
             warps = max(row_type.columns // 512, 1)

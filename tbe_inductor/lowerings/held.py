@@ -16,9 +16,10 @@ import torch
 from torch import fx
 
 from .._compat import codegen, graphs, inductor
+from ..launch import PendingGradient
 from ..meta import Batch
 from ..ops import held, library, training
-from ..ops.owners import decode_dtypes, encode_dtypes
+from ..ops.owners import HELD, decode_dtypes, encode_dtypes
 from ..spec import Spec
 from .ops import lowers
 
@@ -44,7 +45,7 @@ class Terms:
 
 @lowers(held.table_grads, gives_tensors=False)
 def _(*args: Any) -> list[Any]:
-    node, (spec, batch, grad, text) = inductor.current_node(), library.parse(args[:7])
+    node, (spec, batch, grad, text, way) = inductor.current_node(), library.parse(args[:8])
     dtypes, uses = decode_dtypes(text), _uses(node.graph)
     tables = [i for i, dtype in enumerate(dtypes) if dtype]
     wanted = {tables[cast(int, user.args[1])]: uses[user] for user in node.users}
@@ -54,18 +55,55 @@ def _(*args: Any) -> list[Any]:
         written = graphs.written_between(node, node.graph.output_node())
         kept: Any = fx.node.map_arg((*node.args[:3], node.args[5]), lambda source: intact(source, written))
         batch, grad = Batch(kept[0], kept[1], kept[2], batch.batch_sizes), kept[3]
-        results.update({i: Terms([LookupTerm(spec, batch, grad, i)]) for i, use in wanted.items() if use == "update"})
+        terms = {i: Terms([LookupTerm(spec, batch, grad, i)]) for i, use in wanted.items() if use == "update"}
+        results.update(terms)
     for use, lower in (
-        ("host", codegen.fallback(held.table_grads)),
+        ("host", lambda *own: codegen.fallback(held.table_grads)(*own, way)),
         ("dense", inductor.lowering_of(library.table_grads)),
     ):
         if own := sorted(i for i in wanted if wanted[i] == use):
             found = lower(*args[:6], encode_dtypes([dtype if i in own else None for i, dtype in enumerate(dtypes)]))
             results.update(zip(own, found, strict=True))
+    if "host" not in wanted.values():
+        node.target = library.table_grads  # Inductor asks a kernel's node whether it has to stay out of CUDA graphs
     for i, example in zip(tables, node.meta["val"], strict=True):
         if wanted.get(i) == "dense":
             results[i] = inductor.to_device(results[i], example.device)
     return [results.get(i) for i in tables]
+
+
+@lowers(held.earlier, gives_tensors=False)
+def _(weight: Any, is_zeroed: bool, _: bool) -> Any:
+    use = _uses(inductor.graph())[inductor.current_node()]
+    if use == "update":
+        return Terms([])
+    return codegen.fallback(held.earlier)(weight, is_zeroed, use == "dense")
+
+
+@lowers(held.outlasting, gives_tensors=False)
+def _(grads: list[Any]) -> list[Any]:
+    found: list[Any] = [None if isinstance(grad, Terms) else grad for grad in grads]
+    numbers = [number for number, grad in enumerate(grads) if isinstance(grad, Terms)]
+    examples = inductor.current_node().meta["val"]
+    for spec, batch, grad, tables in by_lookup(numbers, [grads[number] for number in numbers]):
+        dtypes = encode_dtypes([None if number is None else examples[number].dtype for number in tables])
+        made = codegen.fallback(held.table_grads)(*batch, spec.text, grad, dtypes, HELD)
+        for number, own in zip([number for number in tables if number is not None], made, strict=True):
+            found[number] = own if found[number] is None else codegen.fallback(held.add)(found[number], own)
+    return found
+
+
+def by_lookup(numbers: Sequence[int], grads: Sequence[Terms]) -> list[PendingGradient]:
+    """A gradient for each lookup, or several if a table has its part twice."""
+    found: list[PendingGradient] = []
+    for number, terms in zip(numbers, grads, strict=True):
+        for spec, batch, grad, table in terms.terms:
+            fits = (i for i, own in enumerate(found) if own.batch is batch and own.tables[table] is None)
+            if (position := next(fits, len(found))) == len(found):
+                found.append(PendingGradient(spec, batch, grad, (None,) * len(spec.tables)))
+            tables = found[position].tables
+            found[position] = found[position]._replace(tables=(*tables[:table], number, *tables[table + 1 :]))
+    return found
 
 
 def intact(source: fx.Node, written: Sequence[fx.Node]) -> Any:
@@ -81,7 +119,9 @@ def _uses(graph: fx.Graph) -> dict[fx.Node, str]:
     groups: dict[fx.Node, set[fx.Node]] = {}  # of the gradients that are summed, or copies of one another
     for node in graph.nodes:
         sources = _sources(node)
-        if node.target is operator.getitem and node.all_input_nodes[0].target is held.table_grads:
+        if (
+            node.target is operator.getitem and node.all_input_nodes[0].target is held.table_grads
+        ) or node.target is held.earlier:
             groups[node] = {node}
         elif sources and all(source in groups for source in sources):
             merged = {node}.union(*(groups[source] for source in sources))
@@ -92,29 +132,43 @@ def _uses(graph: fx.Graph) -> dict[fx.Node, str]:
     for blank in blanks:
         codegen.replace_lowering(blank, lambda *_, **__: None)
     readers = {node: {u for member in group for u in member.users} - group - blanks for node, group in groups.items()}
-    dense = {
-        node for node in groups if any(u.op != "output" and u.target is not training.update for u in readers[node])
-    }
+    dense = {node for node in groups if not all(map(_takes_held, readers[node]))}
+
+    def is_only_stepped(grad: fx.Node, update: fx.Node) -> bool:
+        """Whether it is the sum of this graph's lookups, and nothing but `update` needs it as a tensor."""
+        if grad not in groups or any(u is not update and u.target is not held.outlasting for u in readers[grad]):
+            return False
+        is_from_outside = any(member.target is held.earlier and not member.args[1] for member in groups[grad])
+        return not is_from_outside and any(member.target is operator.getitem for member in groups[grad])
+
     native: set[fx.Node] = set()
     for update in graph.find_nodes(op="call_function", target=training.update):
         arguments = graphs.named_arguments(training.update, update.args, update.kwargs)
-        is_alone = all(readers.get(grad) == {update} for grad in arguments["grads"])
-        if is_alone and not training.TracedStep.parse(arguments["text"]).on_host:
+        on_host = training.TracedStep.parse(arguments["text"]).on_host
+        if not on_host and all(is_only_stepped(grad, update) for grad in arguments["grads"]):
             native.update(member for grad in arguments["grads"] for member in groups[grad])
 
     uses = {node: "dense" if node in dense else "update" if node in native else "host" for node in groups}
     for node in groups:
-        if uses[node] != "dense" and node.target is not operator.getitem:
-            if node.target is aten.add.Tensor:
-                codegen.replace_lowering(node, lambda a, b: _add(a, b))
-            else:
-                node.args, node.kwargs = tuple(_sources(node)), {}
-                codegen.replace_lowering(node, lambda gradient: gradient)
+        if uses[node] == "dense" or not _sources(node):
+            continue
+        if node.target is not aten.add.Tensor:
+            node.args, node.kwargs = tuple(_sources(node)), {}
+            codegen.replace_lowering(node, lambda gradient: gradient)
+        elif uses[node] == "update":
+            codegen.replace_lowering(node, lambda first, second: Terms(first.terms + second.terms))
+        else:
+            node.target = held.add  # by whose tag Inductor keeps it out of CUDA graphs
     return inductor.attributes().setdefault("tbe_uses", uses)
 
 
-def _add(first: Any, second: Any) -> Any:
-    return Terms(first.terms + second.terms) if isinstance(first, Terms) else codegen.fallback(held.add)(first, second)
+inductor.keep_as_call(held.add)
+
+
+def _takes_held(node: fx.Node) -> bool:
+    if node.target is held.outlasting:
+        return all(user.op == "output" for result in node.users for user in result.users)
+    return node.op == "output" or node.target is training.update
 
 
 def _sources(node: fx.Node) -> Sequence[Any]:

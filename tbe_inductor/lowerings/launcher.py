@@ -29,7 +29,6 @@ class LoweringState:
     lookups: list[tuple[Spec, Variant, str]] = dataclasses.field(default_factory=list)  # with their outputs' names
     bounds_errors: list[Any] = dataclasses.field(default_factory=list)  # the lookups' records, once reported
     hosted: list[Any] = dataclasses.field(default_factory=list)  # the tables in host memory that they read
-    gradients: dict[torch.fx.Node, list[Any]] = dataclasses.field(default_factory=dict)  # by the `update` to take them
 
     @staticmethod
     def of_graph() -> "LoweringState":

@@ -43,8 +43,6 @@ class Lookup(nn.Module):
         feature_specs = resolve_features(features, list(named))
         self._describe(Spec(table_specs, feature_specs, self._pooled, output_dtype, bounds_check, sparse))
         self.tables = TableDict({name: EmbeddingTable(name, table, device) for name, table in named.items()})
-        for table in _compat.submodules(self.tables).values():
-            table.is_sparse = sparse
 
     def _describe(self, spec: Spec) -> None:
         bounds.warn_again(spec)
@@ -87,10 +85,10 @@ class Lookup(nn.Module):
         tables = _compat.submodules(self)["tables"]
         weights = tables._weights()
         is_training = torch.is_grad_enabled() and not _compat.is_exporting()
-        handle, owners, others = tables._owners(weights) if is_training else (None, "", None)
+        owners = tables._owners(weights) if is_training else ""
         if torch.compiler.is_compiling() or not _compat.is_plain_call(*batch[:3], tables=weights):
-            return torch.ops.tbe_inductor.lookup.default(*batch, self._spec_text, weights, handle, owners, others)
-        return autograd.lookup(Spec.parse(self._spec_text), batch, weights, handle, owners, others, direct=True)
+            return torch.ops.tbe_inductor.lookup.default(*batch, self._spec_text, weights, None, owners)
+        return autograd.lookup(Spec.parse(self._spec_text), batch, weights, owners, direct=True)
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
         check(self)

@@ -92,7 +92,6 @@ class PlacedTable(nn.Module):
         example = convert(torch.empty(0, dtype=self.weight.dtype, device=self.device))
         if example.device != self.device:
             cache.drop(self.weight)
-            cache.outdate_plans()  # rowwise state has to follow
         self._device, weight = example.device, self.weight
 
         def stay(tensor: Tensor) -> Tensor:

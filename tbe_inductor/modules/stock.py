@@ -1,52 +1,88 @@
-"""`nn.Embedding` and `nn.EmbeddingBag` under a fused optimizer.
+"""`nn.Embedding` and `nn.EmbeddingBag` under an optimizer of ours.
 
-Such a module keeps its Parameter and its state dict, and gets a subclass whose training forward calls our op. Dynamo
-guards on the class, so a graph is never run for a module that has changed hands since it was compiled.
+Such a module keeps its class, its Parameter and its state dict. It gets a `forward` of its own, which calls our op
+while the table is being trained. Dynamo guards on that, so no graph outlives a change of hands.
 """
 
-import copy
 import dataclasses
 import functools
-import warnings
-from typing import Any
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
-from .. import _compat
+from .. import _compat, binding
 from .._compat import distributed, engine
 from ..errors import ConfigError
-from ..ops import owners
+from ..ops.owners import Owner
 from ..ops.stock import look_up
-from ..runtime import backward_queue, bounds
+from ..runtime import bounds
 from ..spec import FLOAT_DTYPES, INDEX_DTYPES, MAX_DIM, FeatureSpec, Spec, TableSpec
 
 Stock = nn.Embedding | nn.EmbeddingBag
-_OPTIONS = ("weight", "mode", "padding_idx", "max_norm", "scale_grad_by_freq", "sparse")
+
+
+class Options(NamedTuple):
+    """Of a stock lookup. A `mode` of None is `nn.Embedding`'s."""
+
+    mode: str | None
+    padding_idx: int | None
+    max_norm: float | None
+    scale_grad_by_freq: bool
+    sparse: bool
+
+    @staticmethod
+    def of(module: Stock) -> "Options":
+        mode = module.mode if isinstance(module, nn.EmbeddingBag) else None
+        return Options(mode, module.padding_idx, module.max_norm, module.scale_grad_by_freq, module.sparse)
 
 
 def unsupported(module: Stock, for_training: bool = True) -> str | None:
     """What keeps our kernels from serving this module, if anything does."""
-    shape = tuple(module.weight.shape)  # FSDP flattens it between calls
+    options = Options.of(module)._replace(scale_grad_by_freq=module.scale_grad_by_freq and for_training)
+    return _unsupported(options, tuple(module.weight.shape), module.weight.dtype)
+
+
+def _unsupported(options: Options, shape: tuple[int, ...], dtype: torch.dtype) -> str | None:
     reasons = {
-        'mode="max"': getattr(module, "mode", None) == "max",
-        "max_norm": module.max_norm is not None,
-        "scale_grad_by_freq": module.scale_grad_by_freq and for_training,
-        f"{module.weight.dtype} rows": module.weight.dtype not in FLOAT_DTYPES,
-        f"shape {shape}": len(shape) != 2 or not all(shape) or shape[1] > MAX_DIM,
+        'mode="max"': options.mode == "max",
+        "max_norm": options.max_norm is not None,
+        "scale_grad_by_freq": options.scale_grad_by_freq,
+        f"{dtype} rows": dtype not in FLOAT_DTYPES,
+        f"shape {shape}": len(shape) != 2 or not all(shape) or shape[1] > MAX_DIM,  # FSDP flattens it between calls
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
 def table_spec(module: Stock, name: str) -> TableSpec:
-    rows, dim = module.weight.shape
-    padding_idx = None if module.padding_idx is None else module.padding_idx % rows
-    return TableSpec(name, rows, dim, getattr(module, "mode", "sum"), padding_idx)
+    return _table_spec(name, Options.of(module), *module.weight.shape)
 
 
-def single_spec(module: nn.Module, table: TableSpec, output_dtype: torch.dtype, sparse: bool = False) -> str:
-    pooled = isinstance(module, nn.EmbeddingBag)
+def _table_spec(name: str, options: Options, rows: int, dim: int) -> TableSpec:
+    padding_idx = None if options.padding_idx is None else options.padding_idx % rows
+    return TableSpec(name, rows, dim, options.mode or "sum", padding_idx)
+
+
+def single_spec(table: TableSpec, pooled: bool, output_dtype: torch.dtype, sparse: bool = False) -> str:
     return Spec((table,), (FeatureSpec(table.name, 0),), pooled, output_dtype, "error", sparse, stock=True).text
+
+
+@functools.lru_cache(maxsize=4096)
+def _described(name: str, options: tuple[Any, ...], shape: tuple[int, ...], dtype: torch.dtype) -> tuple[str, str]:
+    """The text of a lookup's spec, or else what keeps it from having one."""
+    options = Options(*options)
+    if reason := _unsupported(options, shape, dtype):
+        return "", reason
+    return single_spec(_table_spec(name, options, *shape), options.mode is not None, dtype, options.sparse), ""
+
+
+@torch.compiler.assume_constant_result
+def _describe(*arguments: Any) -> tuple[str, str]:
+    return _described(*arguments)
 
 
 @dataclasses.dataclass
@@ -57,195 +93,174 @@ class StockTable:
     name: str = dataclasses.field(compare=False)
 
     def __hash__(self) -> int:
-        return id(_compat.own_parameters(self))  # `module` may be a weak proxy
+        return id(self.module)
 
     @property
     def weight(self) -> Tensor:
         return self.module.weight
 
     @property
-    def _parameters(self) -> dict[str, Any]:
-        return _compat.own_parameters(self.module)
+    def owner(self) -> Owner | None:
+        return getattr(vars(self.module).get("_tbe"), "owner", None)
 
     @property
-    def is_sparse(self) -> bool:
-        return self.module.sparse
+    def optimizer(self) -> Any:
+        return getattr(vars(self.module).get("_tbe"), "optimizer", None)
 
-    @property
-    def training(self) -> bool:
-        return self.module.training
-
-    @property
-    def owner(self) -> Any:
-        return self.module._tbe.owner if isinstance(self.module, _Trained) else None
-
-    @property
-    def owner_text(self) -> str:
-        return self.module._tbe.owner_text if isinstance(self.module, _Trained) else ""
-
-    def attach(self, owner: Any, handle: Tensor | None, text: str) -> None:
+    def attach(self, owner: Owner | None, optimizer: Any = None) -> None:
         """With no owner, the module is the stock one again."""
-        owners.note(_compat.own_parameters(self).get("weight"), self.name, owner is not None)
-        if owner is None:
-            del vars(self.module)["_tbe"]
-            if "_stock_class" in vars(self.module.__class__):
-                self.module.__class__ = stock_class(self.module)
-            else:  # a parametrization has given it a subclass of its own
-                self.module.__class__.__bases__ = (stock_class(self.module),)
-            return
-        if not isinstance(self.module, _Trained):
-            vars(self.module)["_tbe"] = _Attachment()
-            ours: type = _TrainedEmbeddingBag if isinstance(self.module, nn.EmbeddingBag) else _TrainedEmbedding
-            self.module.__class__ = subclass(stock_class(self.module), ours)
-        attachment = vars(self.module)["_tbe"]
-        attachment.name, attachment.owner, attachment.handle, attachment.owner_text = self.name, owner, handle, text
-        attachment.optimizer = owner.optimizer
-        attachment.describe(self.module)
+        lookups = vars(self.module).get("_tbe")
+        if lookups is None and owner is not None:
+            lookups = _Lookups(self.module)
+            binding.bind(self.module, _tbe=lookups, forward=lookups.forward, _save_to_state_dict=lookups.save)
+        elif lookups is not None and owner is None:
+            binding.unbind(self.module)
+        if lookups is not None:
+            lookups.name, lookups.owner, lookups.optimizer = self.name, owner, optimizer
+            lookups.note(_compat.own_parameters(self.module).get("weight"))
 
 
-class _Attachment:
-    """What a module's forward and backward need to know of its optimizer."""
+class _Lookups:
+    """A module's methods. A strong reference to it would be a cycle, and deleting the model would free no table."""
 
     name: str
-    owner: Any
-    optimizer: Any  # which the module keeps alive
-    handle: Tensor | None  # None if its gradient is held
-    owner_text: str
+    owner: Owner | None
+    optimizer: Any  # one of `tbe.optim`, which the module keeps alive
+    weight: Callable[[], Tensor | None]  # that the owner knows of
 
-    def __deepcopy__(self, memo: object) -> "_Attachment":
-        """`parametrize` copies a module's attributes as they are. No optimizer trains that copy."""
-        idle = copy.copy(self)
-        vars(idle).update(owner=None, optimizer=None, handle=None, owner_text="", weight=None)
-        return idle
+    def __init__(self, module: Stock) -> None:
+        self.module: Any = weakref.ref(module)
+        self.covered = vars(module).get("forward")
 
-    def describe(self, module: Stock) -> None:
-        self.weight = _compat.own_parameters(module).get("weight")
-        self.refusal, self.dtype, self.shape = unsupported(module), module.weight.dtype, tuple(module.weight.shape)
-        is_sparse = module.sparse and self.handle is None
-        if not self.refusal:
-            self.spec = single_spec(module, table_spec(module, self.name), module.weight.dtype, is_sparse)
+    @property
+    def forward(self) -> Callable[..., Tensor]:
+        stock = type(self.module()).forward if self.covered is None else None
+        if stock is nn.Embedding.forward:
+            return self.embedding
+        return self.embedding_bag if stock is nn.EmbeddingBag.forward else self.redirected
+
+    def embedding(self, input: Tensor) -> Tensor:
+        module = self.module()
+        if torch.is_grad_enabled() and (call := self.call(module.weight, Options.of(module), input)):
+            return embed(call, input)
+        return nn.Embedding.forward(module, input)
+
+    def embedding_bag(
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        module = self.module()
+        if torch.is_grad_enabled() and (call := self.call(module.weight, Options.of(module), input)):
+            return embed_bags(call, input, offsets, per_sample_weights, module.include_last_offset)
+        if isinstance(per_sample_weights, Tensor) and per_sample_weights.is_floating_point():
+            per_sample_weights = per_sample_weights.to(module.weight.dtype)  # as ours takes any
+        return nn.EmbeddingBag.forward(module, input, offsets, per_sample_weights)
+
+    def redirected(self, *args: Any, **kwargs: Any) -> Any:
+        """A forward of the program's own, which may reach torch's lookup through `super()`."""
+        module = self.module()
+        forward = functools.partial(type(module).forward, module) if self.covered is None else self.covered
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        with _Redirection(self, _compat.own_parameters(module).get("weight")):
+            return forward(*args, **kwargs)
+
+    def save(self, *args: Any) -> None:
+        module = self.module()
+        bounds.synchronise(module.parameters(recurse=False))
+        type(module)._save_to_state_dict(module, *args)
+
+    def note(self, weight: Tensor | None) -> None:
+        self.weight = type(None) if weight is None else weakref.ref(weight)
+        if self.owner and weight is not None:
+            self.owner.note(weight)
+
+    def call(self, weight: Tensor, options: Options, input: Any) -> "LookUp | None":
+        """None where torch's own lookup is to run."""
+        owner = self.owner
+        if owner is None or not owner.text or _compat.is_exporting() or engine.is_transformed():
+            return None
+        if type(weight) is not nn.Parameter or not weight.requires_grad:
+            return None
+        if weight is not self.weight() and not torch.compiler.is_dynamo_compiling():
+            self.note(weight)
+        _compat.guard_parameter(weight)
+        distributed.note_active_ddp()
+        spec, refusal = _describe(self.name, tuple(options), tuple(weight.shape), weight.dtype)
+        if refusal and owner.is_rule:
+            raise ConfigError(f"Table {self.name!r} now has {refusal}, which its optimizer cannot train.")
+        if not owner.is_rule and (refusal or not _is_ordinary(input) or not _has_kernels(weight.device)):
+            return None
+        # DDP and hooks take only a real sparse tensor for a sparse table's gradient.
+        if options.sparse and (distributed.active_ddp() is not None or _compat.has_gradient_hooks(weight)):
+            return None
+        text = owner.text
+        return lambda *arguments: look_up(*arguments, spec, weight, None, text)
+
+
+class _Redirection(TorchFunctionMode):
+    """Sends `F.embedding` and `F.embedding_bag` of one table to our op."""
+
+    def __init__(self, lookups: _Lookups, weight: Tensor | None) -> None:
+        super().__init__()
+        self.lookups, self.weight = lookups, weight
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if (function is functional.embedding or function is functional.embedding_bag) and torch.is_grad_enabled():
+            input, weight, options, rest = (_embedding if function is functional.embedding else _bag)(*args, **kwargs)
+            if weight is self.weight and (call := self.lookups.call(weight, options, input)):
+                return embed(call, input) if options.mode is None else embed_bags(call, input, *rest)
+        return function(*args, **kwargs)
+
+
+def _embedding(
+    input: Any, weight: Any, padding_idx: Any = None, max_norm: Any = None, norm_type: Any = None,
+    scale_grad_by_freq: Any = False, sparse: Any = False,
+) -> tuple[Any, ...]:  # fmt: skip
+    return input, weight, Options(None, padding_idx, max_norm, scale_grad_by_freq, sparse), ()
+
+
+def _bag(
+    input: Any, weight: Any, offsets: Any = None, max_norm: Any = None, norm_type: Any = None,
+    scale_grad_by_freq: Any = False, mode: Any = "mean", sparse: Any = False, per_sample_weights: Any = None,
+    include_last_offset: Any = False, padding_idx: Any = None,
+) -> tuple[Any, ...]:  # fmt: skip
+    options = Options(mode, padding_idx, max_norm, scale_grad_by_freq, sparse)
+    return input, weight, options, (offsets, per_sample_weights, include_last_offset)
 
 
 def _is_ordinary(input: Any) -> bool:
-    is_jagged = getattr(input, "layout", None) == torch.jagged
-    return is_jagged or ((type(input) is Tensor or torch.compiler.is_compiling()) and not input.is_nested)
+    if type(input) is Tensor and not input.is_nested:
+        return True
+    return getattr(input, "layout", None) == torch.jagged or (torch.compiler.is_compiling() and not input.is_nested)
 
 
-@torch.compiler.disable
-def _apply_after(output: Tensor, handle: Tensor) -> None:
-    if output.requires_grad:
-        output.register_hook(lambda _: backward_queue.submit(backward_queue.named_by(handle), []))
+@torch.compiler.assume_constant_result
+def _has_kernels(device: torch.device) -> bool:
+    return device.type in ("cpu", "cuda")
 
 
-class _Trained(nn.Module):
-    _tbe: _Attachment
-    sparse: bool
-    weight: Tensor
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        """`type(module)(...)` gives a stock one."""
-        return cls._stock_class(*args, **kwargs) if args or kwargs else super().__new__(cls)  # type: ignore[attr-defined]
-
-    def _is_training(self, input: Any) -> bool:
-        """A weight that `functional_call` swapped in is not the optimizer's, and gets an ordinary gradient."""
-        if _compat.is_exporting():
-            return False
-        weight, attachment = self.weight, self._tbe
-        if weight is not attachment.weight or not attachment.owner_text:
-            return False
-        if attachment.owner_text == owners.HELD and engine.is_transformed():
-            return False
-        if weight.dtype != attachment.dtype or weight.shape != attachment.shape:  # changed through `.data`
-            attachment.describe(self)  # type: ignore[arg-type]
-        if attachment.owner_text == owners.HELD and (attachment.refusal or not _is_ordinary(input)):
-            return False  # torch's own lookup gives the same numbers
-        if attachment.refusal:
-            raise ConfigError(
-                f"Table {attachment.name!r} now has {attachment.refusal}, which its optimizer cannot train."
-            )
-        _compat.guard_parameter(weight)
-        distributed.note_active_ddp()
-        # DDP takes only a real sparse tensor for a sparse table.
-        return weight.requires_grad and not (self.sparse and distributed.active_ddp() is not None)
-
-    def _from_torch(self, output: Tensor) -> Tensor:
-        """What torch's own lookup gave. The sparse gradient that it makes for DDP is applied as the pass ends."""
-        if self.sparse and self._tbe.handle is not None and distributed.active_ddp() is not None:
-            _apply_after(output, self._tbe.handle)
-        return output
-
-    def _look_up(self, *arguments: Any) -> Tensor:
-        return look_up(*arguments, self._tbe.spec, self.weight, self._tbe.handle, self._tbe.owner_text)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        if name in _OPTIONS:
-            self._tbe.describe(self)  # type: ignore[arg-type]
-        elif name == "qconfig":  # which torch.ao sets on every module, going by its exact class
-            warnings.warn(
-                f"torch.ao.quantization may pass over table {self._tbe.name!r} while an optimizer has it. First call "
-                "tbe.release(model), or the release() of a tbe.optim optimizer.",
-                stacklevel=2,
-            )
-
-    def _apply(self, *args: Any, **kwargs: Any) -> "_Trained":
-        super()._apply(*args, **kwargs)
-        self._tbe.describe(self)  # type: ignore[arg-type]
-        return self
-
-    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        bounds.synchronise([self.weight])
-        super()._save_to_state_dict(*args, **kwargs)
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        """A copy or a pickle is the stock module again. An optimizer that is copied along takes it over anew."""
-        state = {key: value for key, value in self.__getstate__().items() if key != "_tbe"}
-        return object.__new__, (stock_class(self),), state
+# Takes the ids, offsets, per-sample weights and `include_last_offset` of one table's lookup.
+LookUp = Callable[[Any, Any, Any, bool], Tensor]
 
 
-class _TrainedEmbedding(_Trained, nn.Embedding):
-    def forward(self, input: Tensor) -> Tensor:
-        if not torch.is_grad_enabled():  # first, as Dynamo guards on each method and attribute of each table
-            return super().forward(input)
-        return embed(self, input) if self._is_training(input) else self._from_torch(super().forward(input))
-
-
-class _TrainedEmbeddingBag(_Trained, nn.EmbeddingBag):
-    def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
-        if torch.is_grad_enabled() and self._is_training(input):
-            return embed_bags(self, input, offsets, per_sample_weights)
-        if isinstance(per_sample_weights, Tensor) and per_sample_weights.is_floating_point():
-            per_sample_weights = per_sample_weights.to(self.weight.dtype)  # as ours takes any
-        output = super().forward(input, offsets, per_sample_weights)
-        return self._from_torch(output) if torch.is_grad_enabled() else output
-
-
-def embed(module: Any, input: Any) -> Tensor:
-    """`nn.Embedding.forward`, by the module's `_look_up`."""
+def embed(look_up: LookUp, input: Any) -> Tensor:
+    """`nn.Embedding.forward`."""
     if getattr(input, "layout", None) == torch.jagged:
-        return _compat.jagged_like(input, module._look_up(input.values(), None, None, False))
-    return module._look_up(input, None, None, False)
+        return _compat.jagged_like(input, look_up(input.values(), None, None, False))
+    return look_up(input, None, None, False)
 
 
-def embed_bags(module: Any, input: Any, offsets: Tensor | None, per_sample_weights: Tensor | None) -> Tensor:
-    """`nn.EmbeddingBag.forward`, likewise."""
+def embed_bags(
+    look_up: LookUp, input: Any, offsets: Tensor | None, per_sample_weights: Tensor | None, include_last_offset: bool
+) -> Tensor:
+    """`nn.EmbeddingBag.forward`."""
     if getattr(input, "is_nested", False) and input.dim() == 2:
         scales = None if per_sample_weights is None else per_sample_weights.values()
-        return module._look_up(input.values(), input.offsets(), scales, True)
+        return look_up(input.values(), input.offsets(), scales, True)
     if isinstance(input, Tensor) and isinstance(offsets, Tensor) and input.dtype != offsets.dtype:
         wider = torch.promote_types(input.dtype, offsets.dtype)  # as torch does, which lets either be int16 or less
         if wider in INDEX_DTYPES:
             input = input if input.dtype in INDEX_DTYPES else input.to(wider)
             offsets = offsets if offsets.dtype in INDEX_DTYPES else offsets.to(wider)
-    return module._look_up(input, offsets, per_sample_weights, module.include_last_offset)
-
-
-@functools.cache
-def subclass(stock: type, ours: type) -> Any:
-    """A class with the name of `stock`. Ours goes beneath a user's subclass, whose forward reaches it by `super()`."""
-    bases = (ours,) if stock in (nn.Embedding, nn.EmbeddingBag) else (stock, ours)
-    return type(stock)(stock.__name__, bases, {"__module__": __name__, "_stock_class": stock})
-
-
-def stock_class(module: nn.Module) -> type:
-    return getattr(module, "_stock_class", module.__class__)
+    return look_up(input, offsets, per_sample_weights, include_last_offset)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -14,14 +13,12 @@ from torch.autograd import forward_ad
 from .. import _compat
 from .._compat import engine
 from ..errors import UsageError
-from ..launch import PendingGradient
 from ..meta import Batch
-from ..runtime import backward_queue, lookups
+from ..runtime import lookups
 from ..spec import Spec
-from . import held, library, training
+from . import held, library, reference
 from . import owners as owner_texts
 
-_HELD = "held_table_grads"
 _dtype_and_flag = operator.attrgetter("dtype", "requires_grad")
 
 
@@ -29,7 +26,6 @@ class _Call(NamedTuple):
     spec: Spec
     batch: Batch
     weights: Sequence[Tensor]
-    handles: Sequence[Tensor | None]
     owners: str
     row_maps: Sequence[Tensor]
     direct: bool
@@ -39,22 +35,25 @@ def lookup(
     spec: Spec,
     batch: Batch,
     weights: Sequence[Tensor],
-    handle: Tensor | None = None,
     owners: str = "",
-    other_handles: Sequence[Tensor] | None = None,
     row_maps: Sequence[Tensor] | None = None,
     direct: bool = False,
 ) -> Tensor:
     """The op's autograd kernel. A `direct` call is one that nothing observes, and it skips the dispatcher."""
     row_maps = row_maps or ()
     if not direct or _compat.in_dual_level():  # a trace can be in a dual level that torch's Python side cannot see
-        return _dual_lookup(_Call(spec, batch, weights, (handle, *(other_handles or ())), owners, row_maps, direct))
+        return _dual_lookup(_Call(spec, batch, weights, owners, row_maps, direct))
     if torch.is_grad_enabled():
-        return _primal_lookup(_Call(spec, batch, weights, (handle, *(other_handles or ())), owners, row_maps, direct))
+        return _primal_lookup(_Call(spec, batch, weights, owners, row_maps, direct))
     return lookups.lookup(spec, batch, weights, row_maps)
 
 
-library.library.impl("lookup", lambda *args: lookup(Spec.parse(args[4]), Batch(*args[:4]), *args[5:]), "Autograd")
+def _autograd_kernel(*args: Any) -> Tensor:
+    options = library.LookupOptions(*args[6:])
+    return lookup(*library.parse(args[:6]), options.owners, options.row_maps)  # type: ignore[misc]
+
+
+library.library.impl("lookup", _autograd_kernel, "Autograd")
 
 
 def _dual_lookup(call: _Call) -> Tensor:
@@ -83,7 +82,7 @@ def _for_tangents(spec: Spec) -> Spec:
 
 
 def _primal_lookup(call: _Call) -> Tensor:
-    spec, batch, weights, _, owners, row_maps, direct = call
+    spec, batch, weights, owners, row_maps, direct = call
     if direct:
         plan, caches = lookups.plan_for("lookup", spec, batch, weights, row_maps)
         launch, known_routes = functools.partial(lookups.run_lookup, plan, caches, batch, weights[0]), plan.routes
@@ -91,8 +90,7 @@ def _primal_lookup(call: _Call) -> Tensor:
         launch, known_routes = functools.partial(_dispatch, call), {}
     if torch.is_grad_enabled():
         if owners not in known_routes:
-            sizes = None if batch.batch_sizes is None else len(batch.batch_sizes)
-            known_routes[owners] = _route(spec, sizes, tuple(map(_dtype_and_flag, weights)), owners)
+            known_routes[owners] = _route(tuple(map(_dtype_and_flag, weights)), owners)
         routes, scales = known_routes[owners], batch.per_sample_weights
         if routes.inputs or (scales is not None and scales.requires_grad):
             return _Lookup.apply(launch, call, routes, scales, *map(weights.__getitem__, routes.inputs))
@@ -104,44 +102,23 @@ def _dispatch(call: _Call) -> Tensor:
         return library.lookup(*call.batch, call.spec.text, call.weights, None, "", None, call.row_maps or None)
 
 
-class _Fused(NamedTuple):
-    """The tables of a lookup that one fused optimizer trains."""
-
-    slot: int
-    tables: tuple[int | None, ...]
-    call: str  # for `submit`
-    dtypes: str
-
-
 class _Routes(NamedTuple):
     """Where a lookup's gradient goes."""
 
-    spec_text: str
-    fused: tuple[_Fused, ...]
-    gradients: tuple[tuple[str, str], ...]  # each op that gives tables a gradient, with their dtypes
-    inputs: tuple[int, ...]  # the tables that autograd is told of: those, and then the fused ones
+    ways: tuple[tuple[str, str], ...]  # each owner's text, and the dtypes of the tables that have it
+    inputs: tuple[int, ...]  # those tables, in that order
 
 
 @functools.lru_cache(maxsize=1024)
-def _route(spec: Spec, sizes: int | None, tables: tuple[tuple[torch.dtype, bool], ...], text: str) -> _Routes:
-    owners = owner_texts.parse(text) if text else [None] * len(tables)
-    ordinary = "sparse_table_grads" if spec.sparse else "table_grads"
-    ways = [
-        None if not wanted else ordinary if not owner else owner.slot if owner.in_backward else _HELD
-        for owner, (_, wanted) in zip(owners, tables, strict=True)
-    ]
-    fused, gradients, inputs = [], [], []
-    for way in sorted(set(ways) - {None}, key=lambda way: (isinstance(way, int), way)):
-        inputs += [i for i, own in enumerate(ways) if own == way]
-        dtypes = owner_texts.encode_dtypes(
-            [d if own == way else None for (d, _), own in zip(tables, ways, strict=True)]
-        )
-        if isinstance(way, int):
-            numbers = tuple(o.number if o and own == way else None for o, own in zip(owners, ways, strict=True))
-            fused.append(_Fused(way, numbers, training.describe(spec, sizes, numbers), dtypes))
-        else:
-            gradients.append((str(way), dtypes))
-    return _Routes(spec.text, tuple(fused), tuple(gradients), tuple(inputs))
+def _route(tables: tuple[tuple[torch.dtype, bool], ...], owners: str) -> _Routes:
+    texts = owners.split(",") if owners else [""] * len(tables)
+    wanted = [text if is_trained else None for text, (_, is_trained) in zip(texts, tables, strict=True)]
+    ways, inputs = [], []
+    for way in sorted(text for text in set(wanted) if text is not None):
+        inputs += [i for i, own in enumerate(wanted) if own == way]
+        dtypes = [dtype if own == way else None for (dtype, _), own in zip(tables, wanted, strict=True)]
+        ways.append((way, owner_texts.encode_dtypes(dtypes)))
+    return _Routes(tuple(ways), tuple(inputs))
 
 
 class _Lookup(torch.autograd.Function):
@@ -149,8 +126,8 @@ class _Lookup(torch.autograd.Function):
     def forward(
         ctx: Any, launch: Callable[[], Tensor], call: _Call, routes: _Routes, scales: Tensor | None, *inputs: Tensor
     ) -> Tensor:
-        ctx.call = call.spec, call.batch.batch_sizes, call.handles, call.direct
-        ctx.routes, ctx.inputs, ctx.weights = routes, inputs, call.weights
+        ctx.call = call.spec, call.spec.text, call.batch.batch_sizes, call.direct
+        ctx.routes, ctx.inputs, ctx.tables = routes, inputs, (call.weights, call.row_maps)
         # Only the per-sample weights' gradient reads the rows, so only it is spoilt by an update in between.
         ctx.save_for_backward(*call.batch[:3], *((*call.weights, *call.row_maps) if ctx.needs_input_grad[3] else ()))
         return launch()
@@ -160,86 +137,56 @@ class _Lookup(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if _compat.in_dual_level():
             raise UsageError("A lookup's backward has no tangent. Call backward() after leaving forward-mode AD.")
-        (spec, batch_sizes, handles, direct), (text, fused, gradients, _) = ctx.call, ctx.routes
-        indices, offsets, per_sample_weights, *tables = ctx.saved_tensors
-        weights, row_maps = tables[: len(spec.tables)], tables[len(spec.tables) :]
-        batch, ops = Batch(indices, offsets, per_sample_weights, batch_sizes), torch.ops.tbe_inductor
+        (spec, text, batch_sizes, direct), is_traced = ctx.call, torch.compiler.is_dynamo_compiling()
+        indices, offsets, scales, *tables = ctx.saved_tensors
+        batch, ops = Batch(indices, offsets, scales, batch_sizes), torch.ops.tbe_inductor
+        if not is_traced and _compat.is_batched(grad):
+            return None, None, None, *_batched_grads(ctx, spec, batch, grad)
 
         grads: list[Tensor | None] = [None]
-        if weights:
-            grads[0] = ops.weight_grad.default(
-                indices, offsets, None, batch_sizes, text, weights, grad, row_maps or None
-            )
-        is_traced = torch.compiler.is_dynamo_compiling()
+        if tables:
+            weights, row_maps = tables[: len(spec.tables)], tables[len(spec.tables) :] or None
+            grads[0] = ops.weight_grad.default(indices, offsets, None, batch_sizes, text, weights, grad, row_maps)
+        if torch.is_grad_enabled():
+            return None, None, None, *_differentiable_grads(ctx, spec, batch, grad, grads[0])
         is_plain = not is_traced and direct and _compat.is_plain_call(grad) and not _compat.is_lazy(grad)
-        if not is_traced and not is_plain and engine.traces_backward():
-            engine.mend_traced_grads()
-        sources = (grad, per_sample_weights, *ctx.inputs) if torch.is_grad_enabled() else ()
-        if sources and grads[0] is not None:
-            grads[0] = _NoDoubleBackward.apply(grads[0], *sources)
-        for op, dtypes in gradients:
-            if op == _HELD and not sources:
-                grads += (
-                    held.keep(spec, batch, grad, dtypes)
-                    if is_plain
-                    else ops.held_table_grads.default(*batch, text, grad, dtypes, grads[0])
-                )
-                continue
-            if op == _HELD and not (per_sample_weights is not None and per_sample_weights.requires_grad):
-                found = _TableGrads.apply(grad, spec, batch, dtypes)
+        for way, dtypes in ctx.routes.ways:
+            if not way:
+                op = ops.sparse_table_grads if spec.sparse else ops.table_grads
+                grads += _at_home(op.default(*batch, text, grad, dtypes), ctx.inputs[len(grads) - 1 :])
+            elif is_plain:
+                grads += held.keep(spec, batch, grad, dtypes, way)
             else:
-                found = getattr(ops, "table_grads" if op == _HELD else op).default(*batch, text, grad, dtypes)
-                found = [_NoDoubleBackward.apply(g, *sources) for g in found] if sources else found
-            grads += [g.to(table.device) for g, table in zip(found, ctx.inputs[len(grads) - 1 :], strict=False)]
-        # Compiled autograd cannot add one None to another (2.14), and a table's hook has to be given a gradient.
-        if is_traced or engine.in_compiled_pass() or _compat.has_gradient_hooks(ctx.inputs[len(grads) - 1 :]):
-            for part in fused:
-                grads += ops.held_table_grads.default(*batch, text, grad, part.dtypes)
-                _submit(handles[part.slot], [], [], [], [])
-            return None, None, None, *grads
-        grads += [None] * (len(ctx.inputs) + 1 - len(grads))
-        kept = grad.clone() if fused and engine.is_shared(grad) else grad
-        for part in fused:
-            handle, gradient = handles[part.slot], PendingGradient(spec, batch, kept, part.tables)
-            if is_plain:
-                backward_queue.submit(backward_queue.named_by(handle), [gradient])
-            elif engine.is_fake(grad):
-                backward_queue.defer(_submit_traced, [(handle, part, gradient, ctx.weights, grads[0])])
-            else:
-                _submit(handle, [], [], [gradient], [part.call])
+                grads += ops.held_table_grads.default(*batch, text, grad, dtypes, way, grads[0])
         return None, None, None, *grads
 
 
-def _submit(
-    handle: Tensor,
-    tables: list[Tensor],
-    after: list[Tensor],
-    gradients: Sequence[PendingGradient],
-    calls: Sequence[str],
-) -> None:
-    vectors = [[gradient.batch[position] for gradient in gradients] for position in range(3)]
-    sizes = [size for gradient in gradients for size in gradient.batch.batch_sizes or ()]
-    grads = [gradient.grad for gradient in gradients]
-    torch.ops.tbe_inductor.submit.default(handle, tables, after, *vectors, sizes, grads, "[" + ",".join(calls) + "]")
+def _at_home(grads: Sequence[Tensor], tables: Sequence[Tensor]) -> list[Tensor]:
+    return [grad.to(table.device) for grad, table in zip(grads, tables, strict=False)]
 
 
-@torch.no_grad()
-def _submit_traced(items: Sequence[tuple[Tensor, _Fused, PendingGradient, Sequence[Tensor], Any]]) -> None:
-    """At the end of a pass that is being traced: one `submit` for each optimizer, with all that the pass has for it."""
-    for handle in {id(item[0]): item[0] for item in items}.values():
-        _, parts, gradients, weights, results = zip(*(item for item in items if item[0] is handle), strict=True)
-        tables = []
-        if engine.is_in_traced_step():
-            pairs = (zip(part.tables, own, strict=True) for part, own in zip(parts, weights, strict=True))
-            by_number = dict(itertools.chain.from_iterable(pairs))
-            tables = [by_number[number] for number in training.written_numbers(gradients)]
-        _submit(
-            handle,
-            tables,
-            [result for result in results if result is not None and tables],
-            gradients,
-            [part.call for part in parts],
-        )
+def _differentiable_grads(ctx: Any, spec: Spec, batch: Batch, grad: Tensor, of_scales: Tensor | None) -> list[Any]:
+    """Under `create_graph`, where no gradient is held."""
+    scales, ops = batch.per_sample_weights, torch.ops.tbe_inductor
+    sources = grad, scales, *ctx.inputs
+    grads = [None if of_scales is None else _NoDoubleBackward.apply(of_scales, *sources)]
+    for way, dtypes in ctx.routes.ways:
+        if way and not (scales is not None and scales.requires_grad):
+            found = _TableGrads.apply(grad, spec, batch, dtypes)
+        else:
+            op = ops.sparse_table_grads if spec.sparse and not way else ops.table_grads
+            found = [_NoDoubleBackward.apply(own, *sources) for own in op.default(*batch, spec.text, grad, dtypes)]
+        grads += _at_home(found, ctx.inputs[len(grads) - 1 :])
+    return grads
+
+
+def _batched_grads(ctx: Any, spec: Spec, batch: Batch, grad: Tensor) -> list[Any]:
+    """For a backward under `vmap`, as with `is_grads_batched`. Torch's own ops know how to batch."""
+    scales = [batch.per_sample_weights] * ctx.needs_input_grad[3]
+    with torch.enable_grad():
+        output = reference.lookup(spec, batch, *ctx.tables)
+    grads = torch.autograd.grad(output, [*scales, *ctx.inputs], grad, create_graph=torch.is_grad_enabled())
+    return [*[None] * (not scales), *grads]
 
 
 class _TableGrads(torch.autograd.Function):

@@ -7,7 +7,7 @@ op turns it into the ordinary tensor first.
 import dataclasses
 import functools
 import operator
-import warnings
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -16,23 +16,27 @@ from torch import Tensor
 
 from .. import _compat
 from .._compat import engine
-from ..errors import SlowPathWarning, UsageError
+from ..errors import UsageError
 from ..launch import PendingGradient
 from ..memory import home
 from ..meta import Batch
 from ..spec import Spec, TableSpec
 from . import library
-from .owners import decode_dtypes
+from .owners import HELD, TERMS, decode_dtypes
 from .parts import Call, Part, pending
 
 aten = torch.ops.aten
 _DETACH = aten.detach.default
+_FEW_BYTES, _MOST_PARTS = 1 << 20, 64  # that are not worth merging
+_NO_MEMORY = "A table's gradient holds ids and rows, and has no memory of the table's size. Pass `grad + 0` instead."
+OTHER_USE = (
+    "its weight is used other than through its module (a tied layer, a penalty, indexing), or a hook, DDP, "
+    "create_graph, compiled autograd or a compiled step made its gradient"
+)
 
 # What an op does to a held gradient, or to a mask made from one. `held_ops` fills these.
 HANDLERS: dict[Any, Callable[..., Any]] = {}
 MASK_HANDLERS: dict[Any, Callable[..., Any]] = {}
-# What has been warned of, by the table's name and shape. An optimizer that takes a table forgets it.
-slow_causes: dict[tuple[Any, ...], str] = {}
 
 
 @dataclasses.dataclass(eq=False)
@@ -55,6 +59,26 @@ class Content:
         found = [part.rows() for part in self.parts]
         return found[0] if len(found) == 1 else _compat.joined_entries(found)
 
+    def bound(self) -> None:
+        """Sums the parts by row once they are many, or the later ones keep more than the table would."""
+        limit = max(4 * self.table.rows * self.table.dim, _FEW_BYTES)
+        is_large = len(self.parts) > _MOST_PARTS or sum(part.call.share for part in self.parts[1:]) > limit
+        if is_large and not any(part.call.keeps_terms for part in self.parts):
+            self.parts = tuple(part for part in self.parts if part.call.is_valid())
+            self.parts = (Part(Call.of_rows(self.table, *self.rows()), 0),) if self.parts else ()
+
+    def drop_full(self) -> bool:
+        """Lets go of `full`, whose values are no longer wanted, unless the program has another tensor over it."""
+        if self.full is None or self.full.is_sparse:
+            self.full = None
+            return True
+        memory, like = weakref.ref(self.full.untyped_storage()), self.full.new_empty(0)
+        layout = self.full.storage_offset(), self.full.shape, self.full.stride()
+        self.full = None
+        if (kept := memory()) is not None:
+            self.full = like.set_(kept, *layout)
+        return kept is None
+
 
 class HeldGradient(Tensor):
     content: Content
@@ -62,7 +86,8 @@ class HeldGradient(Tensor):
 
     @staticmethod
     def __new__(cls, content: Content, dtype: torch.dtype, device: torch.device) -> "HeldGradient":
-        self = _compat.wrapper_tensor(cls, content.table[1:3], dtype, device)
+        kind = _SparseHeldGradient if content.is_sparse else HeldGradient
+        self = _compat.wrapper_tensor(kind, content.table[1:3], dtype, device, _NO_MEMORY)
         self.content = content
         return self
 
@@ -74,8 +99,6 @@ class HeldGradient(Tensor):
         if content.full is None:
             content.full = self._made_full()
             content.parts, content.cause = (), cause
-            if cause and not content.is_sparse:
-                warn_slow(content.table, cause)
         return content.full
 
     @torch.inference_mode(False)
@@ -93,15 +116,17 @@ class HeldGradient(Tensor):
         if op is _DETACH:  # autograd's call for every table in every step
             return cls(args[0].content, args[0].dtype, args[0].device)
         kwargs = kwargs or {}
-        handlers = MASK_HANDLERS if any(isinstance(arg, cls) and arg.dtype == torch.bool for arg in args) else HANDLERS
+        handlers = MASK_HANDLERS if any(map(_is_mask, args)) else HANDLERS
         if op in handlers and (result := handlers[op](*args, **kwargs)) is not NotImplemented:
             return result
-        if torch.Tag.inplace_view in op.tags and op is not aten.detach_.default:
-            raise UsageError(f"A table's gradient cannot be reshaped in place, by {op.__name__}. Use the op without _.")
         cause = f"{op.overloadpacket.__name__} was called on its gradient"
-        if op in (aten.add_.Tensor, aten.add.Tensor) and args[0].is_sparse and not getattr(args[1], "is_sparse", True):
-            return _add_dense(op, *args, **kwargs)
-        given, options = _compat.map_leaves(cls, lambda held: held.ordinary(cause), (args, kwargs))
+        if torch.Tag.inplace_view in op.tags and op is not aten.detach_.default and isinstance(args[0], HeldGradient):
+            return _reshape_in_place(op, cause, *args, **kwargs)
+        if op in (aten.add_.Tensor, aten.add.Tensor):
+            cause = OTHER_USE if engine.current_pass() is not None else cause
+            if args[0].is_sparse and not getattr(args[1], "is_sparse", True):
+                return _add_dense(op, *args, **kwargs)
+        given, options = _compat.map_leaves(HeldGradient, lambda held: held.ordinary(cause), (args, kwargs))
         result = op(*given, **options)
         return args[0] if result is given[0] else result
 
@@ -115,21 +140,22 @@ class HeldGradient(Tensor):
     def layout(self) -> torch.layout:  # type: ignore[override]
         return torch.sparse_coo if self.content.is_sparse else torch.strided
 
-    def to_dense(self, *args: Any, **kwargs: Any) -> Tensor:
-        return self.ordinary("").to_dense(*args, **kwargs) if self.is_sparse else self
-
     @property
     def data(self) -> Tensor:
         return self.detach()
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        if (value.dtype, value.device) != (self.dtype, self.device):
-            Tensor.data.__set__(self, HeldGradient(self.content, value.dtype, value.device))  # type: ignore[attr-defined]
         if isinstance(value, HeldGradient):
-            self.content = value.content
+            content = value.content
+        elif value.dim() == 2:
+            table = self.content.table._replace(rows=value.shape[0], dim=value.shape[1])
+            content = Content(table, value.is_sparse, (), value.detach(), "another tensor was put in its gradient")
         else:
-            self.content = Content(self.content.table, value.is_sparse, (), value, "its .data was set")
+            raise UsageError(f"A table's gradient has two dimensions, and cannot take the shape {tuple(value.shape)}.")
+        if (value.dtype, value.device, value.shape) != (self.dtype, self.device, self.shape):
+            Tensor.data.__set__(self, HeldGradient(content, value.dtype, value.device))  # type: ignore[attr-defined]
+        self.content = content
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.clone().ordinary("") if is_small(self) else self.content.full)  # type: ignore[attr-defined]
@@ -141,6 +167,32 @@ class HeldGradient(Tensor):
         return self.ordinary("its gradient was saved").__reduce_ex__(protocol)
 
 
+class _SparseHeldGradient(HeldGradient):
+    """Torch's C++ takes any wrapper for a dense tensor, and its sparse functions ask before they dispatch."""
+
+    @classmethod
+    @engine.only_inlined
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        name = getattr(function, "__name__", "")
+        if "sparse" in name or name in _SPARSE_FUNCTIONS:
+            args, kwargs = _compat.map_leaves(cls, lambda held: held.ordinary(""), (args, kwargs))
+        return _compat.no_torch_function(function, types, args, kwargs or {})
+
+
+def _is_mask(value: object) -> bool:
+    return isinstance(value, HeldGradient) and value.dtype == torch.bool
+
+
+def _reshape_in_place(op: Any, cause: str, held: HeldGradient, *args: Any, **kwargs: Any) -> Tensor:
+    args, kwargs = _compat.map_leaves(HeldGradient, lambda other: other.ordinary(cause), (args, kwargs))
+    is_replaced = op.overloadpacket is aten.set_
+    result = op(torch.empty(0, dtype=held.dtype, device=held.device) if is_replaced else held + 0, *args, **kwargs)
+    if result.shape != held.shape:
+        raise UsageError(f"A table's gradient cannot be reshaped in place, by {op.__name__}. Use the op without _.")
+    held.content = Content(held.content.table, result.is_sparse, (), result, cause)
+    return held
+
+
 def _on_the_ordinary(name: str) -> Callable[..., Any]:
     def method(self: HeldGradient, *args: Any, **kwargs: Any) -> Any:
         return getattr(self.ordinary(f"{name} was called on its gradient"), name)(*args, **kwargs)
@@ -148,8 +200,10 @@ def _on_the_ordinary(name: str) -> Callable[..., Any]:
     return method
 
 
-_SPARSE_METHODS = "coalesce is_coalesced indices values _indices _values _nnz sparse_dim dense_dim".split()
-for _name in ("numpy", "tolist", "data_ptr", "__dlpack__", "apply_", "share_memory_", *_SPARSE_METHODS):
+_SPARSE_FUNCTIONS = (
+    "coalesce is_coalesced indices values _indices _values _nnz sparse_dim dense_dim to_dense smm hspmm sspaddmm"
+).split()
+for _name in ("numpy", "tolist", "data_ptr", "__dlpack__", "apply_", "share_memory_"):
     setattr(HeldGradient, _name, _on_the_ordinary(_name))
 
 
@@ -157,15 +211,16 @@ def is_small(value: object) -> bool:
     return isinstance(value, HeldGradient) and value.content.full is None
 
 
-def hold(
-    spec: Spec, batch: Batch, grad: Tensor, dtypes: Sequence[torch.dtype | None], is_compiled: bool = False
-) -> list[Tensor]:
-    """A gradient for each table that has a dtype. It keeps the tensors that it is given."""
-    call = Call(spec, batch, grad, [i for i, dtype in enumerate(dtypes) if dtype], is_compiled)
+def hold(call: Call, dtypes: Sequence[torch.dtype | None]) -> list[Tensor]:
+    """A gradient for each of the call's tables."""
+    spec, device = call.spec, call.grad.device
     return [
-        HeldGradient(Content(table, spec.sparse, (Part(call, i),)), dtype, home(table.placement, grad.device))
-        for i, (table, dtype) in enumerate(zip(spec.tables, dtypes, strict=True))
-        if dtype
+        HeldGradient(
+            Content(table := spec.tables[i], spec.sparse, (Part(call, i),)),
+            dtypes[i],  # type: ignore[arg-type]
+            home(table.placement, device),
+        )
+        for i in call.tables
     ]
 
 
@@ -209,25 +264,7 @@ def dense_cause(grad: Tensor) -> str:
         return ""
     if isinstance(grad, HeldGradient):
         return grad.content.cause or "its gradient was made an ordinary tensor"
-    return (
-        "its weight is used other than through its module (a tied layer, a penalty, indexing), or a hook, DDP, "
-        "create_graph, compiled autograd or a compiled step made its gradient"
-    )
-
-
-def warn_slow(table: TableSpec, cause: str, is_by_rows: bool = False) -> None:
-    """`is_by_rows` if its rule visits only the rows that were looked up, which a dense gradient does not tell."""
-    if table[:3] not in slow_causes:
-        slow_causes[table[:3]] = cause
-        message = f"Table {table.name!r} gets a gradient of its own size, which is slow: {cause}."
-        if is_by_rows:
-            message += " Only its rows that are not all zero count as touched, and any max_gradient clamps their sums."
-        warnings.warn(message, SlowPathWarning, stacklevel=2)
-
-
-def warn_if_dense(table: TableSpec, grad: Tensor, is_by_rows: bool) -> None:
-    if cause := dense_cause(grad):
-        warn_slow(table, cause, is_by_rows)
+    return OTHER_USE
 
 
 def _add_dense(op: Any, first: Any, second: Tensor, **options: Any) -> Tensor:
@@ -235,17 +272,28 @@ def _add_dense(op: Any, first: Any, second: Tensor, **options: Any) -> Tensor:
     total = torch.add(ordinary(first).to_dense(), ordinary(second), **options)
     if op is aten.add.Tensor:
         return total
-    first.content.full, first.content.is_sparse, first.content.cause = total, False, "a dense gradient was added to it"
+    first.content.full, first.content.is_sparse, first.content.cause = total, False, OTHER_USE
     return first
 
 
-def keep(spec: Spec, batch: Batch, grad: Tensor, dtypes: str, *_: object, is_compiled: bool = False) -> list[Tensor]:
+def keep(
+    spec: Spec, batch: Batch, grad: Tensor, dtypes: str, way: str = HELD, *_: object, is_compiled: bool = False
+) -> list[Tensor]:
     """Copies what it keeps: the caller may refill its ids before `step()`, and a graph reuses its buffers."""
     library.check_backward(spec, batch, grad)
-    batch = Batch._make(vector.detach().clone() if isinstance(vector, Tensor) else vector for vector in batch)
-    return hold(
-        spec, batch, grad.detach().clone(memory_format=torch.contiguous_format), decode_dtypes(dtypes), is_compiled
-    )
+    batch = Batch._make([vector.detach().clone() if isinstance(vector, Tensor) else vector for vector in batch])
+    grad, decoded = grad.detach().clone(memory_format=torch.contiguous_format), decode_dtypes(dtypes)
+    tables = [i for i, dtype in enumerate(decoded) if dtype]
+    return hold(Call(spec, batch, grad, tables, is_compiled, way == TERMS), decoded)
+
+
+def _earlier(weight: Tensor, is_zeroed: bool, is_dense: bool = False) -> Tensor:
+    if is_zeroed or weight.grad is None:
+        table = TableSpec("", weight.shape[0], weight.shape[1], "sum", None)
+        grad: Tensor = HeldGradient(Content(table, False), weight.dtype, weight.device)
+    else:
+        grad = weight.grad.clone()
+    return grad if is_small(grad) and not is_dense else ordinary(grad).to_dense()
 
 
 def _fake(spec: Spec, batch: Batch, grad: Tensor, dtypes: str, *_: object) -> list[Tensor]:
@@ -257,9 +305,9 @@ def _fake(spec: Spec, batch: Batch, grad: Tensor, dtypes: str, *_: object) -> li
 
 
 # `table_grads`, whose results are held. A graph takes them for the dense tensors; see its lowering.
-# `after` is as for `submit`.
+# `after` is a result that reads the tables: Inductor would put it off until it is needed, and copy them for it.
 table_grads = library.define_batched(
-    "held_table_grads(..., Tensor grad, str dtypes, Tensor? after=None) -> Tensor[]",
+    "held_table_grads(..., Tensor grad, str dtypes, str way, Tensor? after=None) -> Tensor[]",
     functools.partial(keep, is_compiled=True),
     _fake,
     on_host=True,
@@ -268,3 +316,20 @@ add = library.define(
     "add_held(Tensor a, Tensor b) -> Tensor", operator.add, lambda a, _: torch.empty_like(a), on_host=True
 )
 HANDLERS[add] = operator.add
+
+# The held `.grad` that a table had before the graph began, which Dynamo cannot take as an input. Or an empty one.
+earlier = library.define(
+    "earlier_grad(Tensor weight, bool is_zeroed, bool is_dense=False) -> Tensor",
+    _earlier,
+    lambda weight, *_: torch.empty_like(weight),
+    on_host=True,
+)
+
+
+def _outlasting(grads: Sequence[Tensor]) -> list[Tensor]:
+    return [grad.clone() for grad in grads]
+
+
+# Copies that outlast the graph, of gradients that its own update reads too.
+outlasting = library.define("outlasting_grads(Tensor[] grads) -> Tensor[]", _outlasting, _outlasting, on_host=True)
+HANDLERS[outlasting] = _outlasting

@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _compat
 from .held import HANDLERS, MASK_HANDLERS, HeldGradient, is_small, rows_of
-from .parts import Call, Part
+from .parts import Call, Part, pending, squared_norms
 
 aten = torch.ops.aten
 
@@ -42,7 +41,9 @@ def _add(first: Any, second: Any, alpha: float = 1) -> Any:
     if first.is_sparse != second.is_sparse:
         first = first.clone()
         first.content.is_sparse = False
-    return first.with_parts(first.content.parts + (second if alpha == 1 else _mul(second, alpha)).content.parts)
+    total = first.with_parts(first.content.parts + (second if alpha == 1 else _mul(second, alpha)).content.parts)
+    total.content.bound()
+    return total
 
 
 def _elementwise(op: Any, keeps_zero: Callable[..., bool]) -> Callable[..., Any]:
@@ -102,23 +103,50 @@ def _in_place(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _zero(held: Any) -> Any:
-    if (full := held.content.full) is not None and not full.is_sparse and _compat.has_aliases(full):
+    if not held.content.drop_full():
         return NotImplemented
-    held.content.parts, held.content.full = (), None
+    held.content.parts = ()
     return held
 
 
-def _reduction(op: Any, is_exact: Callable[..., bool] = lambda *_, **__: True) -> Callable[..., Any]:
+def _reduction(op: Any) -> Callable[..., Any]:
     """For an op over all elements, to which any number of zeros are as one."""
 
     def apply(held: Any, *args: Any, **kwargs: Any) -> Any:
-        if not is_small(held) or not is_exact(*args, **kwargs):
+        if not is_small(held):
             return NotImplemented
         values = rows_of(held)[1].to(held.device, held.dtype)
         values = values if len(values) == len(held) else torch.cat([values, values.new_zeros(1, held.shape[1])])
         return op(values, *args, **kwargs)
 
     return apply
+
+
+def _norms(grads: Sequence[Any], ord: float = 2, dtype: torch.dtype | None = None) -> list[Tensor]:
+    """Those of the small ones take one launch for each device."""
+    found: dict[int, Tensor] = {}
+    small = [i for i, grad in enumerate(grads) if is_small(grad) and grad.content.parts and ord == 2]
+    for device in {grads[i].content.parts[0].call.grad.device for i in small}:
+        own = [i for i in small if grads[i].content.parts[0].call.grad.device == device]
+        if gradients := pending((n, part) for n, i in enumerate(own) for part in grads[i].content.parts):
+            norms = squared_norms(gradients, [grads[i].content.table for i in own]).sqrt()
+            found.update(zip(own, norms.to(grads[own[0]].device, dtype or grads[own[0]].dtype).unbind(), strict=True))
+    if others := [i for i, grad in enumerate(grads) if not isinstance(grad, HeldGradient)]:
+        found.update(zip(others, aten._foreach_norm([grads[i] for i in others], ord, dtype), strict=True))
+    return [found[i] if i in found else _other_norm(grad, ord, dtype=dtype) for i, grad in enumerate(grads)]
+
+
+def _other_norm(held: Any, *args: Any, **kwargs: Any) -> Tensor:
+    if is_small(held):
+        return _reduction(aten.linalg_vector_norm)(held, *args, **kwargs)
+    return aten.linalg_vector_norm(held.ordinary(""), *args, **kwargs)
+
+
+def _norm(held: Any, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
+    if not is_small(held) or (dim is not None and sorted(own % 2 for own in dim) != [0, 1]):
+        return NotImplemented
+    (norm,) = _norms([held], ord, dtype)
+    return norm.view(1, 1) if keepdim else norm
 
 
 def _unscale(grads: list[Tensor], found_inf: Tensor, inverse: Tensor) -> None:
@@ -133,10 +161,10 @@ def _unscale(grads: list[Tensor], found_inf: Tensor, inverse: Tensor) -> None:
         aten._amp_foreach_non_finite_check_and_unscale_(others, found_inf, inverse)
 
 
-def _each(op: Any, returns: bool = False) -> Callable[..., Any]:
-    def apply(grads: list[Tensor], *args: Any, **kwargs: Any) -> Any:
-        results = [op(grad, *args, **kwargs) for grad in grads]
-        return results if returns else None
+def _each(op: Any) -> Callable[..., None]:
+    def apply(grads: list[Tensor], *args: Any, **kwargs: Any) -> None:
+        for grad in grads:
+            op(grad, *args, **kwargs)
 
     return apply
 
@@ -205,11 +233,11 @@ HANDLERS |= {
     aten.clamp_min_.default: _in_place(_clamp_min),
     aten.clamp_max_.default: _in_place(_clamp_max),
     aten.nan_to_num_.default: _in_place(_nan_to_num),
-    aten.linalg_vector_norm.default: _reduction(aten.linalg_vector_norm, lambda ord=2, dim=None, *_, **__: dim is None),
+    aten.linalg_vector_norm.default: _norm,
     **{op: _reduction(op) for op in (aten.sum.default, aten.max.default, aten.min.default)},
     aten._amp_foreach_non_finite_check_and_unscale_.default: _unscale,
     aten._foreach_zero_.default: _each(Tensor.zero_),
-    aten._foreach_norm.Scalar: _each(lambda g, ord=2, dtype=None: torch.linalg.vector_norm(g, ord, dtype=dtype), True),
+    aten._foreach_norm.Scalar: _norms,
     **dict.fromkeys((aten._foreach_mul_.Tensor, aten._foreach_mul_.Scalar), _each(operator.imul)),
     aten._foreach_div_.Scalar: _each(operator.itruediv),
     aten._foreach_clamp_min_.Scalar: _each(Tensor.clamp_min_),

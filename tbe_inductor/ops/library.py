@@ -27,7 +27,7 @@ _BATCH = "Tensor indices, Tensor offsets, Tensor? per_sample_weights, SymInt[]? 
 
 
 class LookupOptions(NamedTuple):
-    """The arguments of `lookup` that follow `weights`. The first three are for its backward; see `owners.join`."""
+    """The arguments of `lookup` that follow `weights`. Saved programs name the two handles, which are unused."""
 
     handle: Tensor | None = None
     owners: str = ""

@@ -1,67 +1,74 @@
-"""How the ops are told which optimizer trains which table."""
+"""How the ops are told which tables an optimizer of ours trains."""
 
+import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..spec import dtype_name
 
+# What a lookup is told of each table. Any other has "", and gets an ordinary gradient.
+HELD = "held"
+TERMS = "terms"  # held, and never summed ahead of the update, whose `max_gradient` clamps each term
 
-class Owner(NamedTuple):
-    """A table's place in a fused optimizer. A graph is specialised on it, and never on the optimizer itself."""
-
-    slot: int  # of the optimizer's handle, among those of the lookup
-    number: int  # of the table, among the optimizer's
-    in_backward: bool  # if not, the table gets a held gradient, and needs neither of those
-    rule: str  # its key
-
-    @staticmethod
-    def describe(number: int, in_backward: bool, rule: str) -> str:
-        """All but the slot, as a table holds it."""
-        return f"{number * in_backward}:{in_backward:d}:{rule}"
+_owners: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 
-HELD = Owner.describe(0, False, "")
+@dataclasses.dataclass(eq=False)
+class Owner:
+    """What the modules of a table and the optimizers that train it share. It keeps none of them alive."""
+
+    name: str
+    text: str = HELD  # "" once the table is torch's again, or another owner's
+    is_rule: bool = False  # whether a `tbe.optim` optimizer made it, and not `tbe.optimize`
+    placement: str = "device"
+    touched_only: bool = False
+    cause: str = ""  # of a gradient as large as the table
+    module: Callable[[], Any] = types.NoneType  # a weak reference to its first
+    hook: Callable[[Tensor], None] | None = None  # to be called when a backward has given it a gradient
+    _hooks: WeakIdKeyDictionary = dataclasses.field(default_factory=WeakIdKeyDictionary)
+
+    def note(self, weight: Tensor) -> None:
+        """For each Parameter that comes to be the table's."""
+        _owners[weight] = self
+        if self.hook and weight not in self._hooks and not weight.is_inference():
+            is_trained = weight.requires_grad  # torch refuses a hook on a frozen table
+            self._hooks[weight] = weight.requires_grad_().register_post_accumulate_grad_hook(self.hook)
+            weight.requires_grad_(is_trained)
+
+    def unhook(self) -> None:
+        hooks: list[RemovableHandle] = list(self._hooks.values())
+        self.hook, self._hooks = None, WeakIdKeyDictionary()
+        for hook in hooks:
+            hook.remove()
+
+    def resign(self, cause: str = "") -> None:
+        self.text, self.cause = "", cause
+        self.unhook()
 
 
-# The name of each Parameter that an optimizer of ours has.
-names: WeakIdKeyDictionary = WeakIdKeyDictionary()
+def of(weight: object) -> Owner | None:
+    """Unless it has resigned."""
+    owner = _owners.get(weight) if isinstance(weight, Tensor) else None
+    return owner if owner and owner.text else None
 
 
-def note(weight: Any, name: str, is_owned: bool) -> None:
-    if weight is not None and is_owned:
-        names[weight] = name
-    elif weight is not None:
-        names.pop(weight, None)
-
-
-def join(handles: Sequence[Any], owners: Sequence[str]) -> tuple[Any, str, list[Any] | None]:
-    """A lookup's `handle`, `owners` and `other_handles`, from those of its tables. Dynamo traces this."""
-    distinct: list[Any] = []
-    items = []
-    for handle, owner in zip(handles, owners, strict=True):
-        slots = (
-            [slot for slot, other in enumerate(distinct) if other is handle] if owner and handle is not None else [0]
-        )
-        if not slots:
-            slots, distinct = [len(distinct)], [*distinct, handle]
-        items.append(f"{slots[0]}:{owner}" if owner else "")
-    return distinct[0] if distinct else None, ",".join(items) if any(items) else "", distinct[1:] or None
-
-
-@functools.lru_cache(maxsize=1024)
-def parse(text: str) -> tuple[Owner | None, ...]:
-    fields = (item.split(":") for item in text.split(","))
-    return tuple(Owner(int(f[0]), int(f[1]), f[2] == "1", f[3]) if f[1:] else None for f in fields)
+def join(texts: Sequence[str]) -> str:
+    """A lookup's `owners`, from the texts of its tables. Dynamo traces this."""
+    return ",".join(texts) if any(texts) else ""
 
 
 def encode_dtypes(dtypes: Sequence[torch.dtype | None]) -> str:
-    """The dtype of each table's ordinary gradient, or None if it gets none, as an op's argument."""
+    """The dtype of each table's gradient, or None if it gets none, as an op's argument."""
     return ",".join("" if dtype is None else dtype_name(dtype) for dtype in dtypes)
 
 
-def decode_dtypes(text: str) -> list[torch.dtype | None]:
-    return [getattr(torch, name) if name else None for name in text.split(",")]
+@functools.lru_cache(maxsize=1024)
+def decode_dtypes(text: str) -> tuple[torch.dtype | None, ...]:
+    return tuple(getattr(torch, name) if name else None for name in text.split(","))

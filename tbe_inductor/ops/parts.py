@@ -4,16 +4,17 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..launch import PendingGradient
+from ..launch import PendingGradient, Target, UpdatePlan
 from ..meta import Batch
+from ..rules import SQUARED_NORM
 from ..runtime import bounds
+from ..runtime.launcher import launcher_for
 from ..spec import FeatureSpec, Spec, TableSpec
 from . import sparse
 from .owners import encode_dtypes
@@ -28,6 +29,7 @@ class Call:
     grad: Tensor
     tables: Sequence[int]  # those that it is a gradient of
     is_compiled: bool = False
+    keeps_terms: bool = False  # whether its terms must reach the update apart
     errors: int = dataclasses.field(default_factory=lambda: bounds.Log.raised)
     _rows: dict[int, Tensor] = dataclasses.field(default_factory=dict)
 
@@ -38,6 +40,11 @@ class Call:
         spec = Spec.parse(Spec((plain,), (FeatureSpec(table.name, 0),), False, torch.float32, "error", False).text)
         offsets = torch.arange(2, device=ids.device) * len(ids)
         return Call(spec, Batch(ids, offsets, None, None), values.float(), [0])
+
+    @functools.cached_property
+    def share(self) -> int:
+        """The bytes that it keeps, for each of its tables."""
+        return sum(own.nbytes for own in (self.grad, *self.batch[:3]) if own is not None) // len(self.tables)
 
     @functools.cached_property
     def ceiling(self) -> Tensor:
@@ -78,17 +85,35 @@ class Part(NamedTuple):
 
 def pending(parts: Iterable[tuple[int, Part]]) -> list[PendingGradient]:
     """The gradients of an update, from parts and the numbers of their tables."""
-    seen = Counter[tuple[Call, int]]()  # a gradient that was added to itself has a part twice
-    by_call: dict[tuple[Call, int], dict[int, tuple[int, Tensor | None]]] = {}
+    by_call: dict[Call, list[tuple[list[int | None], list[Tensor | None]]]] = {}
     for number, (call, table, scale) in parts:
-        seen[call, table] += 1
-        by_call.setdefault((call, seen[call, table]), {})[table] = number, scale
-    gradients = []
-    for (call, _), own in by_call.items():
-        if call.is_valid():
-            numbers, scales = zip(*(own.get(i, (None, None)) for i in range(len(call.spec.tables))), strict=True)
-            gradients.append(PendingGradient(call.spec, call.batch, _scaled(call, scales), numbers))
-    return gradients
+        layers = by_call.setdefault(call, [])  # a gradient that was added to itself has a part twice
+        for numbers, scales in layers:  # noqa: B007
+            if numbers[table] is None:
+                break
+        else:
+            numbers, scales = [None] * len(call.spec.tables), [None] * len(call.spec.tables)
+            layers.append((numbers, scales))
+        numbers[table], scales[table] = number, scale
+    return [
+        PendingGradient(call.spec, call.batch, _scaled(call, scales), tuple(numbers))
+        for call, layers in by_call.items()
+        if call.is_valid()
+        for numbers, scales in layers
+    ]
+
+
+def squared_norms(gradients: Sequence[PendingGradient], tables: Sequence[TableSpec]) -> Tensor:
+    """Of the gradient of each of `tables`, which `gradients` number. It takes one update, and waits for no device."""
+    like, ids = gradients[0].grad, sum(len(gradient.batch.indices) for gradient in gradients)
+    state = [like.new_zeros(1 + ids, dtype=torch.float32) for _ in SQUARED_NORM.state]
+    targets = {
+        number: Target(state[0][:1].expand(table.rows, table.dim), SQUARED_NORM, state=state, first_hyper=number)
+        for number, table in enumerate(tables)
+    }
+    plan = UpdatePlan(launcher_for(like.device), gradients, targets)
+    plan.run(*plan.bind(gradients, torch.arange(len(tables), dtype=torch.float64, device=like.device)))
+    return like.new_zeros(len(tables), dtype=torch.float64).index_add_(0, state[1].long(), state[0].double())
 
 
 def idle_tables(gradient: PendingGradient) -> list[int]:

@@ -13,7 +13,9 @@ from ..meta.checks import known
 from ..runtime import bounds
 from ..runtime.launcher import launcher_for
 from ..spec import INDEX_DTYPES, MAX_IDS, Spec, dtype_name
-from . import autograd, library, owners
+from . import autograd, library
+
+_unsafe_view = torch.ops.aten._unsafe_view.default
 
 
 def _eager_pack(ids: Sequence[Tensor], *rest: Any) -> list[Tensor]:
@@ -49,7 +51,7 @@ def _look_up(
     include_last_offset: bool,
     spec_text: str,
     weight: Tensor,
-    handle: Tensor | None = None,
+    _: Tensor | None = None,
     owner: str = "",
     row_map: Tensor | None = None,
     direct: bool = False,
@@ -67,11 +69,13 @@ def _look_up(
         offsets = torch.arange(bags + 1, device=ids.device) * length
     scales = None if per_sample_weights is None else per_sample_weights.reshape(-1).float()
     batch = Batch(ids, offsets, scales, None)
-    tables = [weight], *owners.join([handle], [owner]), None if row_map is None else [row_map]
-    output = (
-        autograd.lookup(spec, batch, *tables, direct=True) if direct else library.lookup(*batch, spec_text, *tables)
-    )
-    return output if spec.pooled or input.dim() == 1 else output.view(*input.shape, spec.widths[0])
+    row_maps = None if row_map is None else [row_map]
+    if direct:
+        output = autograd.lookup(spec, batch, [weight], owner, row_maps, direct=True)
+    else:
+        output = library.lookup(*batch, spec_text, [weight], None, owner, None, row_maps)
+    # No view, which could not be detached in place.
+    return output if spec.pooled or input.dim() == 1 else _unsafe_view(output, (*input.shape, spec.widths[0]))
 
 
 def _check(spec: Spec, input: Tensor, offsets: Tensor | None, per_sample_weights: Tensor | None) -> None:
@@ -103,7 +107,7 @@ def _check(spec: Spec, input: Tensor, offsets: Tensor | None, per_sample_weights
 
 
 # One table's lookup, called as the stock module is. It is an op so that it is one node for the patterns to find.
-# A saved program finds arguments by name, so the names stay; `rule` is the table's owner.
+# A saved program finds arguments by name, so they stay: `handle` is unused, and `rule` is the owner's text.
 stock_lookup = library.define(
     "stock_lookup(Tensor input, Tensor? offsets, Tensor? per_sample_weights, bool include_last_offset, str spec, "
     'Tensor weight, Tensor? handle=None, str rule="", Tensor? row_map=None) -> Tensor',

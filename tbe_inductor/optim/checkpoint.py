@@ -7,23 +7,23 @@ from torch import Tensor
 
 from ..errors import CheckpointError, Error
 from . import settings
-from .protocol import Fused
+from .rule_engine import RuleEngine
 
 FORMAT_VERSION = 1
 
 
-def header(optimizer: Fused) -> dict[str, Any]:
-    for binding in optimizer._tables.bindings:
-        binding.state()  # catches up with a table that was moved or replaced
+def header(engine: RuleEngine) -> dict[str, Any]:
+    for member in engine.members:
+        engine.state(member)  # catches up with a table that was moved or replaced
     return {
         "format_version": FORMAT_VERSION,
-        "optimizer": type(optimizer).__name__,
-        "tables": [(binding.name, *binding.weight.shape) for binding in optimizer._tables.bindings],
-        "seed": optimizer._tables.seed,
+        "optimizer": type(engine.optimizer).__name__,
+        "tables": [(member.owner.name, *member.weight.shape) for member in engine.members],
+        "seed": engine.seed,
     }
 
 
-def by_number(optimizer: Fused, stored: Any) -> Any:
+def by_number(engine: RuleEngine, stored: Any) -> Any:
     """Undoes `torch.distributed.checkpoint`'s `get_state_dict`, and returns any other state dict as it is.
 
     That names each table by its path in the model, and drops the header, for which this optimizer's own stands in.
@@ -33,21 +33,17 @@ def by_number(optimizer: Fused, stored: Any) -> Any:
     paths = [path for group in stored["param_groups"] for path in group.get("params", ())]
     if not paths or not all(isinstance(path, str) for path in paths):
         return stored
-    own, numbers = optimizer.state_dict(), {path: number for number, path in enumerate(paths)}
+    own, numbers = engine.optimizer.state_dict(), {path: number for number, path in enumerate(paths)}
     # It also leaves out the state of a frozen table.
-    state = {
-        binding.number: own["state"][binding.number]
-        for binding in optimizer._tables.bindings
-        if not binding.weight.requires_grad
-    }
+    state = {n: own["state"][n] for n, member in enumerate(engine.members) if not member.weight.requires_grad}
     state.update({numbers[path]: entry for path, entry in stored["state"].items() if path in numbers})
     groups = [{**group, "params": [numbers[path] for path in group["params"]]} for group in stored["param_groups"]]
     return {**own, "state": state, "param_groups": groups}
 
 
-def check(optimizer: Fused, stored: Mapping[str, Any]) -> list[tuple[Tensor, Tensor]]:
+def check(engine: RuleEngine, stored: Mapping[str, Any]) -> list[tuple[Tensor, Tensor]]:
     """Refuses a state dict that does not fit. Otherwise pairs each tensor of the optimizer's with the stored one."""
-    own = optimizer.state_dict()
+    own = engine.optimizer.state_dict()
     if not isinstance(stored, Mapping) or not set(own) <= set(stored):
         raise _refusal(f"it needs the keys {list(own)}, as the state_dict() of a tbe.optim optimizer has")
     for key in ("format_version", "optimizer"):
@@ -62,20 +58,20 @@ def check(optimizer: Fused, stored: Mapping[str, Any]) -> list[tuple[Tensor, Ten
         raise _refusal(f"it groups the tables as {groups}, and this optimizer as {own_groups}")
     for group in stored["param_groups"]:
         try:
-            settings.read(group, optimizer._options)
+            settings.read(group, engine.optimizer._options)
         except (KeyError, Error) as error:
             raise _refusal(f"an option of its parameter groups is missing or wrong: {error}") from error
 
     pairs = []
-    for binding in optimizer._tables.bindings:
-        for key, tensor in own["state"][binding.number].items():
-            found = stored["state"].get(binding.number, {}).get(key)
+    for number, (name, *_) in enumerate(tables):
+        for key, tensor in own["state"][number].items():
+            found = stored["state"].get(number, {}).get(key)
             if (
                 not isinstance(found, Tensor)
                 or found.is_meta
                 or (found.shape, found.dtype) != (tensor.shape, tensor.dtype)
             ):
-                raise _refusal(f"table {binding.name!r} needs {key!r} as {tensor.dtype} of shape {tuple(tensor.shape)}")
+                raise _refusal(f"table {name!r} needs {key!r} as {tensor.dtype} of shape {tuple(tensor.shape)}")
             pairs.append((tensor, found))
     return pairs
 

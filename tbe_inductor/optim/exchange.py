@@ -1,119 +1,178 @@
-"""DDP for held gradients. It is told to leave the tables alone, and ranks exchange ids and row gradients."""
+"""DDP for held gradients. Its reducer is built anew without the tables, and ranks exchange ids and row gradients."""
 
-from collections.abc import Iterator, Sequence
+import dataclasses
+import functools
+import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
 
-from .._compat import distributed, engine
-from ..errors import UsageError
-from ..ops import held
+from .. import binding
+from .._compat import distributed
+from ..ops import held, owners
 from ..ops.parts import Call, Part
-from ..runtime import backward_queue
-from .torch_tables import TorchTable
+from ..runtime.end_of_pass import defer
+from ..spec import TableSpec
 
 _NONE, _DENSE = -1, -2
 
 
-class IgnoredByDDP(list[str]):
-    """The names that DDP skips in a model. The tables are among them only for a DDP that is being constructed."""
-
-    def __init__(self, names: Sequence[str], tables: Sequence[TorchTable]) -> None:
-        super().__init__(names)
-        self.tables = list(tables)
-
-    def __iter__(self) -> Iterator[str]:
-        given, found = self.copy(), distributed.constructing_ddp()
-        if found is None:
-            return iter(given)
-        named = list(found.module.named_parameters(remove_duplicate=False))
-        trained = {id(parameter) for name, parameter in named if parameter.requires_grad and name not in given}
-        tables = [table for table in self.tables if id(table.weight) in trained and table.tables[0].owner is table]
-        if len(tables) == len(trained):  # DDP refuses a module in which it has nothing to average
-            tables = sorted(tables, key=lambda table: table.weight.numel())[1:]
-        ours = {id(table.weight) for table in tables}
-        if tables:
-            dense = next(parameter for _, parameter in reversed(named) if id(parameter) in trained - ours)
-            _Exchange(found.ddp, tables, dense)
-            for table in tables if found.init_sync else ():
-                dist.broadcast(table.weight.detach(), group=found.ddp.process_group, group_src=0)
-        return iter([*given, *(_TableName(name) for name, parameter in named if id(parameter) in ours)])
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return list, (self.copy(),)
+def watch_ddp(model: nn.Module) -> None:
+    """Finds the DDP that wraps `model`, or will."""
+    _watch_construction()
+    for module in model.modules():
+        _meet(module)
 
 
-class _TableName(str):
-    """In a copy of the DDP, whose tables are stock ones, it names nothing."""
+@functools.cache
+def _watch_construction() -> None:
+    def on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        if isinstance(parent, DistributedDataParallel) and child and any(map(_is_ours, child.parameters())):
+            _meet(parent)
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return str, ()
+    register_module_module_registration_hook(on_registration)
+
+
+def _meet(module: nn.Module) -> None:
+    if isinstance(module, DistributedDataParallel) and "_tbe" not in vars(module):
+        _Exchange(module)
+
+
+def _is_ours(weight: Tensor) -> bool:
+    return (owner := owners.of(weight)) is not None and not owner.is_rule
+
+
+@dataclasses.dataclass
+class _Used:
+    """DDP looks into a dataclass for the tensors that a forward has used, and passes it on as it is."""
+
+    tensor: Tensor
 
 
 class _Exchange:
     """Averages the tables' gradients at the end of each backward that DDP synchronises."""
 
-    def __init__(self, ddp: Any, tables: Sequence[TorchTable], dense: Tensor) -> None:
-        self.group = ddp.process_group
-        self.tables, self.is_due = tables, False
-        distributed.AfterForward(ddp, self._note_forward)
-        # The dense one is for a rank that has looked nothing up.
-        for weight in (dense, *(table.weight for table in tables)):
-            weight.register_post_accumulate_grad_hook(self._note_gradient)
-
-    def _note_forward(self, ddp: Any) -> None:
-        if distributed.is_joining(ddp):
-            raise UsageError("DDP's join() cannot exchange rows. Put tbe.optimize() after the wrapping.")
-        self.is_due |= torch.is_grad_enabled() and ddp.require_backward_grad_sync
+    def __init__(self, ddp: DistributedDataParallel) -> None:
+        self.ddp: Any = weakref.ref(ddp)
+        self.candidates: list[Tensor] | None = None
+        self.asked: list[bool] = []  # whether this rank would exchange each of them
+        self.tables: list[Tensor] = []  # those that all ranks do
+        self.is_sparse: list[bool] = []
+        self.anchor: Tensor | None = None  # stands in for them in the reducer, which has to hear of every backward
+        self.is_due = self.is_refused = False
+        self.hooks: list[Any] = []
+        methods = {name: functools.partial(self._give_back, name) for name in distributed.NEED_ALL_PARAMETERS}
+        before, after = distributed.AROUND_FORWARD
+        methods |= {before: functools.partial(self._before, before), after: functools.partial(self._after, after)}
+        binding.bind(ddp, _tbe=self, **methods)
 
     @torch.compiler.disable
-    def _note_gradient(self, _: object = None) -> None:
+    def _before(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        ddp = self.ddp()
+        if torch.is_grad_enabled() and ddp.require_backward_grad_sync and not self.is_refused:
+            self._choose(ddp)
+        return getattr(type(ddp), method)(ddp, *args, **kwargs)
+
+    @torch.compiler.disable
+    def _after(self, method: str, output: Any) -> Any:
+        ddp = self.ddp()
+        is_synchronised = bool(self.tables) and torch.is_grad_enabled() and ddp.require_backward_grad_sync
+        self.is_due |= is_synchronised
+        if is_synchronised and self.anchor is not None:
+            return getattr(type(ddp), method)(ddp, (output, _Used(self.anchor + 0)))[0]
+        return getattr(type(ddp), method)(ddp, output)
+
+    def _give_back(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        """A communication hook has to see every gradient, and a rank that has joined shadows only DDP's own calls."""
+        ddp, self.is_refused = self.ddp(), True
+        self._take(ddp, [])
+        return getattr(type(ddp), method)(ddp, *args, **kwargs)
+
+    def _choose(self, ddp: Any) -> None:
+        if self.candidates is None:
+            self.candidates = [own for own in distributed.averaged_by(ddp) if own.dim() == 2]
+            self.is_refused = not distributed.is_plain(ddp)
+        flags = [not self.is_refused and _is_ours(own) for own in self.candidates]
+        if flags != self.asked:
+            self.asked = flags
+            agreed = torch.tensor(flags, dtype=torch.int32, device=ddp.device)
+            dist.all_reduce(agreed, dist.ReduceOp.MIN, ddp.process_group)
+            self._take(ddp, [own for own, flag in zip(self.candidates, agreed.tolist(), strict=True) if flag])
+
+    def _take(self, ddp: Any, tables: list[Tensor]) -> None:
+        if not tables and not self.tables:
+            return
+        for hook in self.hooks:
+            hook.remove()
+        parameters, self.tables = distributed.averaged_by(ddp), tables
+        # Otherwise every rank gives every other Parameter a gradient.
+        may_be_idle = ddp.find_unused_parameters or ddp.static_graph or len(parameters) == len(tables)
+        self.anchor = tables[0].new_zeros(1).requires_grad_() if tables and may_be_idle else None
+        self.is_sparse = distributed.rebuild_reducer(ddp, tables, self.anchor)
+        note = functools.partial(_note_gradient, weakref.ref(self))
+        self.hooks = [own.register_post_accumulate_grad_hook(note) for own in parameters if tables]
+
+    def note_gradient(self) -> None:
+        """The first of a pass tells the reducer of it, whichever Parameters this rank has used."""
         if self.is_due:
-            backward_queue.defer(self._finish, ())
+            self.is_due = False
+            defer(self._finish, None)
+            if self.anchor is not None:
+                self.anchor.backward(torch.zeros_like(self.anchor))
 
     @torch.no_grad()
     def _finish(self, _: object) -> None:
-        if engine.is_nested():
-            engine.in_outer_pass(self._note_gradient)
-            return
-        self.is_due, ranks = False, self.group.size()
-        grads, device = [table.weight.grad for table in self.tables], self.tables[0].weight.device
-        rows = [None if grad is None or held.dense_cause(grad) else held.rows_of(grad) for grad in grads]
-        pairs = zip(grads, rows, strict=True)
-        own = [_NONE if grad is None else _DENSE if found is None else len(found[0]) for grad, found in pairs]
-        gathered = self._gather(torch.tensor(own, device=device), len(own))
-        counts = torch.stack(gathered, dim=1).tolist()
-        small = [t for t, of_ranks in enumerate(counts) if _DENSE not in of_ranks and max(of_ranks) != _NONE]
-        for table, grad, of_ranks in zip(self.tables, grads, counts, strict=True):
-            if _DENSE in of_ranks:
-                total = torch.zeros_like(table.weight) if grad is None else held.ordinary(grad).to_dense()
-                dist.all_reduce(total.div_(ranks), group=self.group)
-                table.weight.grad = total
-        if not small:
-            return
-        lengths = [[max(counts[t][rank], 0) for t in small] for rank in range(ranks)]
-        dims = [self.tables[t].weight.shape[1] for t in small]
-        areas = [[length * dim for length, dim in zip(of_rank, dims, strict=True)] for of_rank in lengths]
-        found = [entry for t in small if (entry := rows[t]) is not None]
-        ids = self._exchange([ids for ids, _ in found], lengths, torch.int64)
-        values = self._exchange([values.flatten() for _, values in found], areas, torch.float32)
-        for t, dim, own_ids, own_values in zip(small, dims, ids, values, strict=True):
-            table = self.tables[t]
-            part = Part(Call.of_rows(table.spec, own_ids, own_values.view(-1, dim) / ranks), 0)
-            content = held.Content(table.spec, table.tables[0].is_sparse, (part,))
-            table.weight.grad = held.HeldGradient(content, table.weight.dtype, table.weight.device)
+        _average(self.tables, self.is_sparse, self.ddp().process_group)
 
-    def _exchange(self, pieces: list[Tensor], sizes: list[list[int]], dtype: torch.dtype) -> list[Tensor]:
-        """For each table, the pieces of all ranks in turn. `sizes` is by rank and then by table."""
-        none = torch.empty(0, dtype=dtype, device=self.tables[0].weight.device)
-        gathered = self._gather(torch.cat([none, *pieces]), max(1, *map(sum, sizes)))
-        by_rank = [flat[: sum(own)].split(own) for flat, own in zip(gathered, sizes, strict=True)]
-        return [torch.cat(of_table) for of_table in zip(*by_rank, strict=True)]
 
-    def _gather(self, own: Tensor, length: int) -> list[Tensor]:
-        padded = nn.functional.pad(own, (0, length - len(own)))
-        gathered = [torch.empty_like(padded) for _ in range(self.group.size())]
-        dist.all_gather(gathered, padded, group=self.group)
-        return gathered
+@torch.compiler.disable
+def _note_gradient(exchange: weakref.ref[_Exchange], _: Tensor) -> None:
+    if alive := exchange():
+        alive.note_gradient()
+
+
+def _average(tables: Sequence[Tensor], is_sparse: Sequence[bool], group: Any) -> None:
+    ranks, grads, device = group.size(), [weight.grad for weight in tables], tables[0].device
+    rows = [None if grad is None or held.dense_cause(grad) else held.rows_of(grad) for grad in grads]
+    pairs = zip(grads, rows, strict=True)
+    own = [_NONE if grad is None else _DENSE if found is None else len(found[0]) for grad, found in pairs]
+    counts = torch.stack(_gather(torch.tensor(own, device=device), len(own), group), dim=1).tolist()
+    for weight, grad, of_ranks in zip(tables, grads, counts, strict=True):
+        if _DENSE in of_ranks:
+            total = torch.zeros_like(weight) if grad is None else held.ordinary(grad).to_dense()
+            dist.all_reduce(total.div_(ranks), group=group)
+            weight.grad = total
+    small = [t for t, of_ranks in enumerate(counts) if _DENSE not in of_ranks and max(of_ranks) != _NONE]
+    if not small:
+        return
+    lengths = [[max(counts[t][rank], 0) for t in small] for rank in range(ranks)]
+    dims = [tables[t].shape[1] for t in small]
+    areas = [[length * dim for length, dim in zip(of_rank, dims, strict=True)] for of_rank in lengths]
+    found = [entry for t in small if (entry := rows[t]) is not None]
+    ids = _exchange([ids for ids, _ in found], lengths, tables[0].new_empty(0, dtype=torch.int64), group)
+    values = _exchange([v.flatten() for _, v in found], areas, tables[0].new_empty(0, dtype=torch.float32), group)
+    for t, dim, own_ids, own_values in zip(small, dims, ids, values, strict=True):
+        weight, owner = tables[t], owners.of(tables[t])
+        spec = TableSpec(owner.name if owner else "", len(weight), dim, "sum", None)
+        part = Part(Call.of_rows(spec, own_ids, own_values.view(-1, dim) / ranks), 0)
+        content = held.Content(spec, is_sparse[t], (part,))
+        weight.grad = held.HeldGradient(content, weight.dtype, weight.device)
+
+
+def _exchange(pieces: list[Tensor], sizes: list[list[int]], none: Tensor, group: Any) -> list[Tensor]:
+    """For each table, the pieces of all ranks in turn. `sizes` is by rank and then by table."""
+    gathered = _gather(torch.cat([none, *pieces]), max(1, *map(sum, sizes)), group)
+    by_rank = [flat[: sum(own)].split(own) for flat, own in zip(gathered, sizes, strict=True)]
+    return [torch.cat(of_table) for of_table in zip(*by_rank, strict=True)]
+
+
+def _gather(own: Tensor, length: int, group: Any) -> list[Tensor]:
+    padded = nn.functional.pad(own, (0, length - len(own)))
+    gathered = [torch.empty_like(padded) for _ in range(group.size())]
+    dist.all_gather(gathered, padded, group=group)
+    return gathered

@@ -3,12 +3,13 @@
 Most of them move a row that has no gradient, but not for long. A row is *awake* while its momentum can still move it
 by as much as float32 would show, and a sweep updates it at every step. Then it falls *asleep*: its momentum becomes
 0, and the rest of its state only decays, which waits for its next gradient. A row's stamp is the last step that it
-has had, negated if it is asleep.
+has had, counted modulo `PERIOD`, and negated if it is asleep. No row falls asleep while the program watches the state.
 """
 
+import dataclasses
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import SimpleNamespace as Values
 from typing import Any, ClassVar, NamedTuple
 
@@ -16,6 +17,10 @@ import torch
 from torch import Tensor
 
 from ..rules import Rule, State, trace
+from ..templates import PERIOD
+
+_COUNTERS = ("step", "counted", "watched")
+_FLAGS = ("maximize", "weight_decay", "decoupled_weight_decay", "momentum", "nesterov", "amsgrad", "centered")
 
 
 class Flags(NamedTuple):
@@ -30,13 +35,14 @@ class Flags(NamedTuple):
     centered: bool
 
     @staticmethod
-    def of(group: Mapping[str, Any]) -> "Flags":
-        names = ("maximize", "weight_decay", "decoupled_weight_decay", "momentum", "nesterov", "amsgrad", "centered")
-        return Flags(*(True if group.get(name) else False for name in names))  # noqa: SIM210 (bool() stays symbolic)
+    def of(group: Mapping[str, Any], known: tuple[str, ...]) -> "Flags":
+        """Torch ignores an option that is another optimizer's."""
+        return Flags(*(True if name in known and group.get(name) else False for name in _FLAGS))  # noqa: SIM210 (bool() stays symbolic)
 
 
 class Formula:
     options: ClassVar[tuple[str, ...]]  # the numbers of a group, with "betas" as "beta1" and "beta2"
+    flag_names: ClassVar[tuple[str, ...]]
     counts_steps = True  # whether torch's state has a "step"
 
     def __init__(self, flags: Flags, touched_only: bool) -> None:
@@ -69,47 +75,91 @@ class Formula:
             grad = grad + hyper.weight_decay * weight
         return self.apply(weight, grad, state, hyper)
 
-    def numbers(self, group: Mapping[str, Any]) -> list[Any]:
-        return [group["betas"][int(name[-1]) - 1] if name[:-1] == "beta" else group[name] for name in self.options]
+    @classmethod
+    def numbers(cls, group: Mapping[str, Any]) -> list[Any]:
+        return [group["betas"][int(name[-1]) - 1] if name[:-1] == "beta" else group[name] for name in cls.options]
 
-    def decay_rates(self, group: Mapping[str, Any]) -> dict[str, float]:
+    @classmethod
+    def with_numbers(cls, group: Mapping[str, Any], numbers: Sequence[float]) -> dict[str, Any]:
+        given: dict[str, Any] = dict(zip(cls.options, numbers, strict=True))
+        if "beta1" in given:
+            given["betas"] = given.pop("beta1"), given.pop("beta2")
+        return {**group, **given}
+
+    def decay_rates(self, group: Mapping[str, Any]) -> tuple[float, ...]:
+        """That sleeping rows are missing."""
         numbers = self.numbers(group)
-        return {name: numbers[self.options.index(option)] for name, option in self.decays().items()}
+        return tuple(numbers[self.options.index(option)] for option in self.decays().values() if self.sleeps)
 
     @property
-    def sweeps(self) -> bool:
-        return not self.touched_only and (self.flags.weight_decay or self.momentum() is not None)
+    def sleeps(self) -> bool:
+        """Whether steps pass over rows whose state would change."""
+        return not self.touched_only and not self.flags.weight_decay and bool(self.momentum() or self.decays())
 
     @property
     def has_stamps(self) -> bool:
-        return self.sweeps or (not self.touched_only and bool(self.decays()))
+        return self.sleeps or (not self.touched_only and self.flags.weight_decay)
+
+    def sweeps(self, dim: int) -> list[tuple[Rule, str]]:
+        """The rules that follow each update, and the rows that they visit."""
+        if self.sleeps and not self.momentum():
+            return [self.waking(dim)]
+        return [(self.rule(dim, for_sweep=True), "awake" if self.sleeps else "all")] if self.has_stamps else []
 
     @functools.cache  # noqa: B019 (formulas are few, and interned)
-    def rule(self, dim: int, for_sweep: bool = False) -> Rule:
-        names, is_lazy = self.state(), self.has_stamps and not self.flags.weight_decay
+    def waking(self, dim: int) -> tuple[Rule, str]:
+        """The sweep that brings sleeping rows up to date. Without momentum a row sleeps between any two gradients."""
 
         def update(weight: Tensor, grad: Tensor, old: dict[str, Tensor], values: dict[str, Tensor]) -> Any:
-            state, hyper = Values(**old), Values(**{**values, "step": values["count"]})
-            if is_lazy and not for_sweep:
-                missed = (hyper.step - 1 - old["stamp"].abs()).clamp(min=0)
-                for name, option in self.decays().items():
-                    setattr(state, name, old[name] * (missed * values[option].log().clamp(min=-100)).exp())
-            weight, stamp = self.update(weight, grad, state, hyper), hyper.step
-            if for_sweep and (momentum := self.momentum()):
-                moving = getattr(state, momentum)
-                # Without sleep it would end among the subnormals, which some CPUs take a hundred cycles over.
-                rests = self.is_at_rest(weight, state, hyper) if is_lazy else moving.abs() < 1e-36
-                setattr(state, momentum, torch.where(rests, 0, moving))
-                stamp = torch.where(rests, -stamp, stamp) if is_lazy else stamp
-            return weight, [*(getattr(state, name) for name in names), *[stamp] * self.has_stamps]
+            now, state = _stamp(values["step"] - 1), Values(**old)
+            self._decay(state, _age(now, state.stamp), values)
+            return weight, [*(getattr(state, name) for name in self.state()), now]
 
-        state = [*(State(name, False) for name in names), *[State("stamp", True)] * self.has_stamps]
-        title = type(self).__name__ + " with no gradient" * for_sweep
-        return trace(title, update, dim, state, (*self.options, "count"))
+        rule = dataclasses.replace(self._traced(" catching up", update, dim), new_weight=None).interned()
+        return rule, "asleep" if self.momentum() else "watched"
+
+    @functools.cache  # noqa: B019
+    def rule(self, dim: int, for_sweep: bool = False) -> Rule:
+        def update(weight: Tensor, grad: Tensor, old: dict[str, Tensor], values: dict[str, Tensor]) -> Any:
+            # A sweep comes after the update, which has advanced both counts.
+            state, hyper = Values(**old), Values(**{**values, "step": values["counted"] + int(not for_sweep)})
+            stamp = _stamp(values["step"] - int(for_sweep))
+            if self.sleeps:
+                self._decay(state, _age(stamp, state.stamp) - 1, values)
+            weight = self.update(weight, grad, state, hyper)
+            if for_sweep and (momentum := self.momentum()):
+                # Without sleep it would end among the subnormals, which some CPUs take a hundred cycles over.
+                is_zero = getattr(state, momentum).abs() < 1e-36
+                if self.sleeps:
+                    rests = self.is_at_rest(weight, state, hyper) & (hyper.watched == 0)
+                    is_zero, stamp = is_zero | rests, torch.where(rests, -stamp, stamp)
+                setattr(state, momentum, torch.where(is_zero, 0, getattr(state, momentum)))
+            return weight, [*(getattr(state, name) for name in self.state()), *[stamp] * self.has_stamps]
+
+        return self._traced(" with no gradient" * for_sweep, update, dim)
+
+    def _decay(self, state: Values, steps: Tensor, values: dict[str, Tensor]) -> None:
+        for name, option in self.decays().items():
+            setattr(state, name, getattr(state, name) * (steps * values[option].log().clamp(min=-80)).exp())
+
+    def _traced(self, title: str, update: Any, dim: int) -> Rule:
+        state = [*(State(name, False) for name in self.state()), *[State("stamp", True)] * self.has_stamps]
+        return trace(type(self).__name__ + title, update, dim, state, self.options, counters=_COUNTERS)
+
+
+def _stamp(steps: Tensor) -> Tensor:
+    """Of a row that has had so many."""
+    return steps - (steps / PERIOD).floor() * PERIOD + 1
+
+
+def _age(now: Tensor, stamp: Tensor) -> Tensor:
+    age = now - stamp.abs()
+    return torch.where(age < 0, age + PERIOD, age)
 
 
 class SGD(Formula):
     options = ("lr", "weight_decay", "momentum", "dampening")
+    flag_names = ("maximize", "weight_decay", "momentum", "nesterov")
     counts_steps = False
 
     def state(self) -> tuple[str, ...]:
@@ -128,6 +178,7 @@ class SGD(Formula):
 
 class Adagrad(Formula):
     options = ("lr", "weight_decay", "lr_decay", "eps")
+    flag_names = ("maximize", "weight_decay")
 
     def state(self) -> tuple[str, ...]:
         return ("sum",)
@@ -139,6 +190,7 @@ class Adagrad(Formula):
 
 class Adam(Formula):
     options = ("lr", "weight_decay", "beta1", "beta2", "eps")
+    flag_names = ("maximize", "weight_decay", "decoupled_weight_decay", "amsgrad")
 
     def state(self) -> tuple[str, ...]:
         return ("exp_avg", "exp_avg_sq", *("max_exp_avg_sq",) * self.flags.amsgrad)
@@ -169,6 +221,7 @@ class Adam(Formula):
 
 class RMSprop(Formula):
     options = ("lr", "weight_decay", "alpha", "eps", "momentum")
+    flag_names = ("maximize", "weight_decay", "momentum", "centered")
 
     def state(self) -> tuple[str, ...]:
         return ("square_avg", *("momentum_buffer",) * self.flags.momentum, *("grad_avg",) * self.flags.centered)
@@ -192,6 +245,7 @@ class RMSprop(Formula):
 
 class SparseAdam(Formula):
     options = ("lr", "beta1", "beta2", "eps")
+    flag_names = ("maximize",)
 
     def state(self) -> tuple[str, ...]:
         return "exp_avg", "exp_avg_sq"
@@ -203,6 +257,7 @@ class SparseAdam(Formula):
         return weight - rate * (state.exp_avg / (state.exp_avg_sq.sqrt() + hyper.eps))
 
 
+@functools.cache
 def formula_for(optimizer: type) -> type[Formula] | None:
     """None unless the class steps as one of torch's does. AdamW is Adam with an option."""
     for formula in (SGD, Adagrad, Adam, RMSprop, SparseAdam):

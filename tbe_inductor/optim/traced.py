@@ -1,11 +1,10 @@
-"""`step()` and `zero_grad()` as Dynamo traces them, in a graph that can hold the whole training step.
+"""`step()` as Dynamo traces it, in a graph that can hold the whole training step.
 
 What is checked or made once runs as plain Python while the graph is traced. The traced code reads all that this
 depends on, so that Dynamo guards on it.
 """
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,65 +12,40 @@ from torch import Tensor
 
 from .. import _compat
 from .._compat import engine
-from ..ops.held import HeldGradient
 from ..ops.training import TracedStep, TracedTable
-from ..runtime.backward_queue import named_by
-from . import settings
-from .ownership import groups_of
-from .protocol import Fused
+from ..runtime.handles import named_by
+from .engine import Engine
 
 
 def is_whole_step() -> bool:
     return torch.compiler.is_dynamo_compiling() and engine.traces_backward()
 
 
-def with_hooks(function: Any) -> Any:
-    """Torch's wrapper around `step` costs more than a small update, so it is entered only when it has work."""
-    observed = torch.optim.Optimizer.profile_hook_step(function)
+@torch.no_grad()
+def step(tables: Engine, keeps_grads: bool = False, step_others: Callable[..., None] | None = None) -> None:
+    """`step_others` takes the numbers of Parameters that are no tables, and the hyperparameters."""
+    parameters = tables.parameters()
+    graded = tuple(number for number, parameter in enumerate(parameters) if parameter.grad is not None)
+    if not graded:
+        return
+    fused, others = _plan(tables.handle, graded)
+    on_host = tables.is_for_host(graded)
+    written, given = ((*fused, *others), graded) if on_host else (fused, fused)
+    values = as_tensors(tables.numbers(), torch.device("cpu") if on_host else parameters[graded[0]].device)
+    grads = [parameters[number].grad for number in given]
+    if given:
+        text = _describe(tables.handle, on_host, written, given)
+        weights, state, seeds = tables.tensors(TracedStep(on_host, written, given))
+        torch.ops.tbe_inductor.update.default(tables.handle, weights, state, seeds, grads, torch.stack(values), text)
+    if step_others and not on_host:
+        step_others(others, values)
 
-    @functools.wraps(function)
-    @engine.only_inlined
-    def step(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return (observed if _compat.is_step_observed(self) else function)(self, *args, **kwargs)
-
-    # A scheduler would otherwise set its flag from a wrapper of its own, which Dynamo refuses to trace (2.14).
-    vars(step).update(hooked=True, _wrapped_by_lr_sched=True)
-    return step
-
-
-def can_trace(optimizer: Fused) -> bool:
-    """Not if a gradient has come from outside the graph, held."""
-    grads = [weight.grad for weight in _weights(optimizer)]
-    return not hasattr(optimizer, "found_inf") and not any(isinstance(grad, HeldGradient) for grad in grads)
-
-
-def step(optimizer: Fused) -> None:
-    tables = optimizer._tables
-    due = _weights(optimizer)
-    graded = tuple(number for number, weight in enumerate(due) if weight.grad is not None)
-    text, numbers = _prepare(tables.handle, len(tables.lost), len(tables.bindings), graded)
-    guard(tuple(binding.text for binding in tables.bindings))  # they name the rules
-    weights, state, seeds = tables.tensors(numbers)
-    values = [
-        value
-        for position, group in enumerate(groups_of(tables))
-        for value in _numbers(group, tables.rate(position), optimizer._options)
-    ]
-    hypers = torch.stack(as_tensors(values, weights[0].device if weights else torch.device("cpu")))
-    grads = [due[number].grad for number in graded]
-    with torch.no_grad():
-        torch.ops.tbe_inductor.update.default(tables.handle, weights, state, seeds, grads, hypers, text)
-    zero_grad(optimizer)
-
-
-def zero_grad(optimizer: Fused) -> None:
-    for weight in _weights(optimizer):
-        if weight.grad is not None:
-            weight.grad = None
-
-
-def _weights(optimizer: Fused) -> list[Tensor]:
-    return [own["weight"] for own in optimizer._tables.parameter_dicts]
+    # As a result of the graph, a held gradient has to be made by the host.
+    stepped = fused if step_others else graded
+    kept = [parameters[number].grad for number in stepped] if keeps_grads else []
+    kept = torch.ops.tbe_inductor.outlasting_grads.default(kept) if kept else [None] * len(stepped)
+    for number, grad in zip(stepped, kept, strict=True):
+        parameters[number].grad = grad
 
 
 def as_tensors(values: Sequence[Any], device: torch.device) -> list[Tensor]:
@@ -88,34 +62,23 @@ def guard(_: object) -> None:
     """Makes Dynamo specialise on a value."""
 
 
-def _numbers(group: dict[str, Any], rate: Any, options: tuple[str, ...]) -> list[Any]:
-    """`settings.read(group).values`, of numbers that may be symbolic."""
-    numbers = []
-    for option in options:
-        value = rate if option == "lr" else group[option]
-        for item in value if isinstance(value, tuple | list) else [value]:
-            if item is None or isinstance(item, bool | str):
-                guard(item)
-            elif not isinstance(item, int | float) or settings.is_valid(option, item):
-                numbers.append(item)
-    return numbers
+@torch.compiler.assume_constant_result
+def _plan(handle: Tensor, graded: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
+    tables: Engine = named_by(handle)
+    _compat.note_step(tables.optimizer)
+    with tables.lock:
+        return tuple(map(tuple, tables.plan_trace(graded)))
 
 
 @torch.compiler.assume_constant_result
-def _prepare(handle: Tensor, lost: int, count: int, graded: tuple[int, ...]) -> tuple[str, tuple[int, ...]]:
-    """The text of the step, and the numbers of the tables that the graph is to write."""
-    tables = named_by(handle)
-    tables.optimizer._check_step()
-    _compat.note_step(tables.optimizer)
-    tables.refresh()
-    if tables.optimizer._in_backward:
-        tables.refuse_hooks(range(count))
-    bindings = [b for b in tables.bindings if all(getattr(t, "placement", "device") == "device" for t in b.tables)]
-    targets = {binding.number: tables.updater.targets[binding.number] for binding in bindings}
-    for target in targets.values():
-        for tensor in (target.step, target.seed, *target.state):
+def _describe(handle: Tensor, on_host: bool, written: tuple[int, ...], graded: tuple[int, ...]) -> str:
+    tables, described = named_by(handle), []
+    for number in () if on_host else written:
+        _, _, target, sweeps = tables.seats[number]
+        for tensor in (*target.counts, target.seed, *target.state):
             if tensor is not None:
                 engine.mark_static(tensor)
-    on_host = len(targets) < count or len({target.weight.device for target in targets.values()}) > 1
-    described = [TracedTable(number, target.rule.key, target.first_hyper) for number, target in targets.items()]
-    return TracedStep(tables.optimizer._in_backward, on_host, described, graded).text, tuple(targets)
+        counts = target.step is not None, target.torch_step is not None
+        keys = [(own.rule.key, visits) for own, visits in sweeps]
+        described.append(TracedTable(number, target.rule.key, target.first_hyper, *counts, keys))
+    return TracedStep(on_host, written, graded, described).text

@@ -10,11 +10,10 @@ from torch import Tensor
 
 from ..errors import ArgumentTypeError, RuleError
 from ..rules import Rule, trace
-from .protocol import Fused
 from .settings import Shape
 
 
-def check_declarations(optimizer: Fused, defaults: Mapping[str, Any], weight_decay: float, mode: str) -> None:
+def check_declarations(optimizer: Any, defaults: Mapping[str, Any], weight_decay: float, mode: str) -> None:
     name = type(optimizer).__name__
     if isinstance(optimizer.elementwise_state, str) or isinstance(optimizer.rowwise_state, str):
         raise RuleError(f"{name}: elementwise_state and rowwise_state must be tuples of names, not strings.")
@@ -27,7 +26,7 @@ def check_declarations(optimizer: Fused, defaults: Mapping[str, Any], weight_dec
         raise ArgumentTypeError(f"{name} applies weight decay in its own way, and takes no other option for it.")
 
 
-def trace_rule(optimizer: Fused, shape: Shape, dim: int, narrow: bool) -> Rule:
+def trace_rule(optimizer: Any, shape: Shape, dim: int, narrow: bool) -> Rule:
     """The rule for rows of width `dim`, which are `narrow` if they are stored in 16 bits."""
     name, declared = type(optimizer).__name__, optimizer._declared_state
     optimizer = weakref.proxy(optimizer)  # tracing leaves `update` in a reference cycle

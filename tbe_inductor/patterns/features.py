@@ -18,8 +18,7 @@ class Table(NamedTuple):
     weight: fx.Node
     spec: TableSpec
     sparse: bool = False
-    handle: fx.Node | None = None  # these two if a fused optimizer trains it
-    owner: str = ""
+    owner: str = ""  # its owner's text, if an optimizer of ours trains it
     row_map: fx.Node | None = None
 
 
@@ -134,7 +133,7 @@ def recognise(node: fx.Node, name_of: Callable[[fx.Node], str]) -> Feature | Ski
     padding_idx = None if call.padding_idx is None else call.padding_idx % rows
     spec = TableSpec(name_of(call.weight), rows, dim, call.mode or "sum", padding_idx)
     owner, name = call.weight.meta.get(FUSED, ("", spec.name))
-    return _feature(Table(call.weight, spec._replace(name=name), bool(call.sparse), None, owner), call, chain)
+    return _feature(Table(call.weight, spec._replace(name=name), bool(call.sparse), owner), call, chain)
 
 
 def _ours(node: fx.Node, ids: Any, offsets: Any, scales: Any, last: bool, text: str, *table: Any) -> Feature | Skipped:
@@ -143,7 +142,7 @@ def _ours(node: fx.Node, ids: Any, offsets: Any, scales: Any, last: bool, text: 
     call = _Call(ids, weight, offsets, mode=mode, per_sample_weights=scales, include_last_offset=last)
     if reason := _unsupported_arguments(call, [node]):
         return Skipped(weight, reason)
-    return _feature(Table(weight, spec.tables[0], spec.sparse, *table[1:]), call, [node])
+    return _feature(Table(weight, spec.tables[0], spec.sparse, *table[2:]), call, [node])
 
 
 def _feature(table: Table, call: _Call, chain: list[fx.Node]) -> Feature:

@@ -19,8 +19,8 @@ def find_fused(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
     No guard is needed: a held gradient is right for any table, and only slower for one that no optimizer of ours has.
     """
     for weight, value in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
-        if isinstance(value, torch.nn.Parameter) and value in owners.names:
-            weight.meta[FUSED] = owners.HELD, owners.names[value]
+        if (owner := owners.of(value)) and owner.placement == "device":
+            weight.meta[FUSED] = owner.text, owner.name
             for user in list(weight.users):
                 if (ids := _ids_of(user, weight)) is not None:
                     if user.target is operator.getitem:

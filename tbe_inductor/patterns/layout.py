@@ -52,13 +52,13 @@ def pieces(join: fx.Node) -> tuple[list[fx.Node], int]:
 
 def lookups(batch: list[Feature], effects: Effects, has_size: Callable[[Any], bool]) -> list[Lookup]:
     """One, unless features differ in their kind of gradient, or fill `cat`s with different numbers of bags."""
-    wanted = [f.table.sparse for f in batch if gets_ordinary_gradient(f)] or [False]
-    sparse = _grouped(batch, lambda f: f.table.sparse if gets_ordinary_gradient(f) else wanted[0])
+    wanted = [f.table.sparse for f in batch if gets_gradient(f)] or [False]
+    sparse = _grouped(batch, lambda f: f.table.sparse if gets_gradient(f) else wanted[0])
     return [lookup for features in sparse for lookup in _arrange(features, _runs(features, effects, has_size))]
 
 
-def gets_ordinary_gradient(feature: Feature) -> bool:
-    return feature.trains and feature.table.handle is None and nodes.example(feature.table.weight).requires_grad
+def gets_gradient(feature: Feature) -> bool:
+    return feature.trains and nodes.example(feature.table.weight).requires_grad
 
 
 def _arrange(features: list[Feature], runs: list[Run]) -> list[Lookup]:

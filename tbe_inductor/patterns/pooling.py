@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import fx
 
-from ..rules import Rule
+from ..ops.owners import TERMS
 from ..spec import FLOAT_DTYPES
 from . import nodes
 from .effects import Effects
@@ -36,11 +36,11 @@ def with_pooling(feature: Feature, claimed: Container[fx.Node], effects: Effects
 
 def _obstacle(pooled: Feature, unpooled: Feature, effects: Effects, sizes: Sizes) -> str:
     """What keeps the feature's nodes from becoming one that stands where the last of them does."""
-    first, last, rule = pooled.chain[0], pooled.result, pooled.table.owner.rpartition(":")[2]
+    first, last = pooled.chain[0], pooled.result
     if effects.region[first] != effects.region[last] or effects.writers(pooled.inputs, first, last):
         return "its inputs or the grad mode change before the sum"
     # Only a plain sum hands the gradient on unchanged.
-    if rule and Rule.by_key[rule].max_gradient is not None and (pooled.factors or pooled.table != unpooled.table):
+    if pooled.table.owner == TERMS and (pooled.factors or pooled.table != unpooled.table):
         return "max_gradient clamps the gradient of each row"
     shapes = (pooled.shape, nodes.example(last).shape, *(factor.shape for factor in pooled.factors))
     return "" if all(sizes.has(size) for shape in shapes for size in shape) else "no input has the sizes of its view"

@@ -13,7 +13,7 @@ from ..spec import FeatureSpec, Spec
 from . import nodes
 from .effects import Effects
 from .features import Feature, Table
-from .layout import Lookup, Run, gets_ordinary_gradient, pieces
+from .layout import Lookup, Run, gets_gradient, pieces
 from .sizes import Sizes
 
 aten = torch.ops.aten
@@ -66,7 +66,7 @@ class Rewriter:
             pooled=True,
             output_dtype=nodes.example(features[0].result).dtype,
             bounds_check="error",
-            sparse=any(f.table.sparse and gets_ordinary_gradient(f) for f in features),
+            sparse=any(f.table.sparse and gets_gradient(f) for f in features),
             stock=True,
         )
         ids = [self._by_bag(f, f.ids) for f in features]
@@ -76,8 +76,8 @@ class Rewriter:
         batch: list[Any] = [self.call(operator.getitem, packed, position) for position in range(2)]
         batch += [self._weights(features), None if by_bag else bags]
         weights, row_maps = [table.weight for table in tables], [table.row_map for table in tables if table.row_map]
-        owned = owners.join([table.handle for table in tables], [table.owner for table in tables])
-        return self.call(library.lookup, *batch, spec.text, weights, *owned, row_maps or None)
+        owned = owners.join([table.owner for table in tables])
+        return self.call(library.lookup, *batch, spec.text, weights, None, owned, None, row_maps or None)
 
     def _detached(self, table: Table) -> Table:
         """In a batch it would get a gradient of zeros, where PyTorch gives it none."""

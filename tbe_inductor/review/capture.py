@@ -11,7 +11,8 @@ from torch import Tensor, fx, nn
 
 from .._compat import dry_run, graphs, leaves, map_leaves
 from ..errors import ArgumentTypeError
-from ..optim.ownership import find_tables
+from ..optim import optimized
+from ..optim.discovery import find_tables
 from ..patterns import batch_lookups, find_fused
 from ..spec import check_choice
 from .fused import lookup_texts
@@ -41,8 +42,8 @@ def kernels(model: nn.Module, *args: Any, target: str = "cuda", **kwargs: Any) -
     model = graphs.uncompiled(model)
     # Detached, so that the backward stays out of any graph that made the arguments.
     args, kwargs = map_leaves(Tensor, lambda t: t.detach().requires_grad_(t.requires_grad), (args, kwargs))
-    owners = {id(table.weight): table.owner for table in find_tables(model) if table.owner is not None}
-    inputs, launches = _tensors((args, kwargs)), Launches(_BACKENDS[target], owners)
+    rules = dict.fromkeys(table.optimizer._tbe for table in find_tables(model) if table.optimizer is not None)
+    inputs, launches = _tensors((args, kwargs)), Launches(_BACKENDS[target], [*rules, *optimized.engines()])
     backend = functools.partial(_batched, launches)
     with Undo(model, inputs) as undo, dry_run.traced(model, backend) as traced, _DryRun(launches, undo):
         outputs = [output for output in _tensors(traced(*args, **kwargs)) if output.requires_grad]

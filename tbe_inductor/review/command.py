@@ -88,7 +88,7 @@ def _build(options: argparse.Namespace) -> tuple[nn.Module, list[torch.Tensor]]:
         keep = {name: torch.arange(_ROWS) > 0 for name in model.tables if options.pruned}
         model = quantize(model, options.quantize, keep=keep, output_dtype=_DTYPES[options.output_dtype])
     elif options.optimizer != "none":
-        getattr(optim, options.optimizer or "RowwiseAdagrad")(model)
+        getattr(optim, options.optimizer or "RowwiseAdagrad")(model, in_backward=True)
     offsets = torch.arange(2 * len(options.tables) + 1, dtype=getattr(torch, options.index_dtype))
     indices = torch.ones_like(offsets[1:])
     return model, [indices, offsets, *[torch.ones(len(indices), requires_grad=True)] * options.weighted]

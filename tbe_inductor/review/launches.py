@@ -1,6 +1,6 @@
 """Which kernels the ops of one step launch."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ..launch import PendingGradient, connected, reading_variant
 from ..meta import Batch
-from ..ops import held, library, stock, training
+from ..ops import held, library, stock
 from ..ops.owners import decode_dtypes
+from ..optim.engine import Engine
 from ..rules import GRADIENT
-from ..runtime.backward_queue import named_by
 from ..spec import Spec
 from ..templates import Inputs, RowType, Variant, render
 
@@ -19,32 +19,29 @@ from ..templates import Inputs, RowType, Variant, render
 class Launches:
     """Stands in for the ops that launch a kernel on tables."""
 
-    def __init__(self, backend: str, owners: Mapping[int, Any]) -> None:
-        self.backend, self.owners = backend, owners  # of the tables, by the ids of their weights
+    def __init__(self, backend: str, engines: Sequence[Engine]) -> None:
+        self.backend, self.engines = backend, engines  # a table is trained by the first that has it
         self._weights: dict[Spec, Sequence[Tensor]] = {}
-        self._held: list[tuple[PendingGradient, list[Any]]] = []
+        self._held: list[PendingGradient] = []  # whose tables are the ids of their weights
         self.fused: dict[Spec, Iterator[str | None]] = {}  # the texts of the running graph's lookups
         self._immediate: list[tuple[str, str]] = []
-        self._submitted: dict[Any, list[PendingGradient]] = {}
 
     def stand_in(self, op: Any, *args: Any) -> Any:
         """Notes a call of `op`, and returns made-up results of the right shapes."""
-        return self.OPS[op](self, *(args if op in (training.submit, stock.pack) else library.parse(args)))
+        return self.OPS[op](self, *(args if op is stock.pack else library.parse(args)))
 
     def texts(self) -> Iterator[tuple[str, str]]:
         """Updates come last: each optimizer launches one for each set of lookups that share tables."""
         yield from self._immediate
-        by_optimizer = dict(self._submitted)
-        for gradient, owners in self._held:
-            for tables in dict.fromkeys(owner.tables_of_optimizer for owner in owners if owner):
-                numbers = tuple(o.number if o and o.tables_of_optimizer is tables else None for o in owners)
-                by_optimizer[tables] = [*by_optimizer.get(tables, ()), gradient._replace(tables=numbers)]
-        for tables, submitted in by_optimizer.items():
-            row_types = tables.current_row_types()
-            for gradients in connected(submitted):
-                due = {number for gradient in gradients for number in gradient.tables if number is not None}
-                yield "update", self._updating(gradients, [row_types[number] for number in due])
-            yield from (("sweep", render(sweep)) for sweep in tables.current_sweeps(self.backend))
+        waiting = {table for gradient in self._held for table in gradient.tables}
+        for engine in self.engines:
+            row_types, sweeps = engine.kernels(self.backend)
+            own, waiting = waiting & row_types.keys(), waiting - row_types.keys()
+            found = [g._replace(tables=tuple(t if t in own else None for t in g.tables)) for g in self._held]
+            for gradients in connected([gradient for gradient in found if any(gradient.tables)]):
+                due = [row_types[table] for gradient in gradients for table in gradient.tables if table]
+                yield "update", self._updating(gradients, due)
+            yield from (("sweep", render(sweep)) for sweep in sweeps if own)
 
     def _lookup(self, spec: Spec, batch: Batch, weights: Sequence[Tensor], *options: Any) -> Tensor:
         output = library.fake_lookup(spec, batch, weights, *options)
@@ -67,18 +64,11 @@ class Launches:
         return [grad.new_zeros((), dtype=dtype).expand(table.rows, table.dim) for table, dtype in tables]
 
     def _held_table_grads(self, spec: Spec, batch: Batch, grad: Tensor, dtypes: str, *_: object) -> list[Tensor]:
-        owners = [self.owners.get(id(weight)) for weight in self._weights[spec]]
-        pairs = zip(owners, decode_dtypes(dtypes), strict=True)
-        self._held.append(
-            (PendingGradient(spec, batch, grad, ()), [owner if dtype else None for owner, dtype in pairs])
-        )
+        pairs = zip(self._weights[spec], decode_dtypes(dtypes), strict=True)
+        self._held.append(PendingGradient(spec, batch, grad, tuple(id(w) if dtype else None for w, dtype in pairs)))
         return [
             grad.new_zeros((), dtype=dtype).expand(t.rows, t.dim) for t, dtype in library.trained_tables(spec, dtypes)
         ]
-
-    def _submit(self, handle: Tensor, tables: object, after: object, *arguments: Any) -> None:
-        for gradient in training.gradients_of(*arguments):
-            self._submitted.setdefault(named_by(handle), []).append(gradient)
 
     def _pack(self, *args: Any) -> list[Tensor]:
         return [tensor.zero_() for tensor in stock.fake_pack(*args)]
@@ -89,7 +79,6 @@ class Launches:
         library.weight_grad: _weight_grad,
         library.table_grads: _table_grads,
         held.table_grads: _held_table_grads,
-        training.submit: _submit,
         stock.pack: _pack,
     }
 

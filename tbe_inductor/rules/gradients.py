@@ -8,9 +8,10 @@ def _rules() -> tuple[Rule, Rule]:
     f = Program()
     grad = f.add(Node("input", (), Scope.ELEMENT, "grad"))
     squares = f("sum", f("mul", grad, grad))
-    nodes = tuple(f.positions)
-    gradient = Rule("the gradient itself", (), (), nodes, grad.position, (), False)
-    norm = Rule("its squared norm", ("max_gradient",), (State("norm", True),), nodes, None, (squares.position,), False)
+    gradient = Rule("the gradient itself", (), (), tuple(f.positions), grad.position, (), False)
+    table = f.add(Node("input", (), Scope.TABLE, "hyper_table"))
+    state, results = (State("norm", True), State("table", True)), (squares.position, table.position)
+    norm = Rule("its squared norm", ("table",), state, tuple(f.positions), None, results, False)
     return gradient.interned(), norm
 
 

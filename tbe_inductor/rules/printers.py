@@ -71,6 +71,8 @@ class CppPrinter(Printer):
         "rowwise": "Vec(*{0}_state)",
         "hyper": "Vec(hyper[{0}])",
         "step": "Vec(steps)",
+        "counted": "Vec(*table.torch_step)",
+        "watched": "Vec(table.step[1])",
     }
 
     def per_row(self) -> list[str]:
@@ -120,6 +122,8 @@ class TritonPrinter(Printer):
         "rowwise": "tl.load({0}_state, owned, 0.0)",
         "hyper": "tl.load(hyper + {0})",
         "step": "steps.to(REAL)",
+        "counted": "tl.load(tl.load(table + TORCH_STEP).to(tl.pointer_type(tl.float32))).to(REAL)",
+        "watched": "tl.load(tl.load(table + STEP).to(tl.pointer_type(tl.int64)) + 1).to(REAL)",
     }
 
     def per_row(self) -> list[str]:

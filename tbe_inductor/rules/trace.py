@@ -16,7 +16,7 @@ from .rule import Node, Rule, Scope, State
 
 aten = torch.ops.aten
 
-# (weight, grad, state, hyperparameters and "step") -> (new weight, new state)
+# (weight, grad, state, hyperparameters and counters) -> (new weight, new state)
 RowUpdate = Callable[[Tensor, Tensor, dict[str, Tensor], dict[str, Tensor]], tuple[Tensor, list[Tensor]]]
 
 _READS_VALUE = (
@@ -37,20 +37,25 @@ def trace(
     state: Sequence[State] = (),
     hyperparameters: Sequence[str] = (),
     stochastic_rounding: bool = False,
+    counters: Sequence[str] = ("step",),
 ) -> Rule:
-    """Traces `update` for rows of width `dim`. Widths that give the same program give the same object."""
+    """Traces `update` for rows of width `dim`. Widths that give the same program give the same object.
+
+    `counters` are read from the table's record, and come with the hyperparameters: "step" is one more than its count
+    of updates, "counted" is torch's own count, and "watched" is 1 while the program can see the state.
+    """
     inputs = {
         "weight": Scope.ELEMENT,
         "grad": Scope.ELEMENT,
         **{f"state_{s.name}": Scope.ROW if s.rowwise else Scope.ELEMENT for s in state},
         **{f"hyper_{h}": Scope.TABLE for h in hyperparameters},
-        "step": Scope.TABLE,
+        **dict.fromkeys(counters, Scope.TABLE),
     }
 
     def flat_update(*tensors: Tensor) -> list[Tensor]:
         weight, grad, *rest = (tensor.clone() for tensor in tensors)  # an update may work in place
         state_values = dict(zip((s.name for s in state), rest, strict=False))
-        hyper_values = dict(zip((*hyperparameters, "step"), rest[len(state) :], strict=True))
+        hyper_values = dict(zip((*hyperparameters, *counters), rest[len(state) :], strict=True))
         new_weight, new_state = update(weight, grad, state_values, hyper_values)
         return [new_weight, *new_state]
 

@@ -10,7 +10,7 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -33,8 +33,6 @@ _caches: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[object, "RowCache"
 
 class RowCache:
     """The tensors behind a `CacheRecord`. It does not hold the table, which would then never be freed."""
-
-    dropped: ClassVar[int] = 0  # caches so far. A plan that is older than the last may have its address.
 
     @torch.inference_mode(False)
     def __init__(self, table: TableSpec, weight: Tensor, device: torch.device) -> None:
@@ -81,8 +79,6 @@ def of(table: TableSpec, weight: Tensor, device: torch.device) -> RowCache:
         drop(weight)
         if isinstance(weight, nn.Parameter):
             _watch_fused_optimizers()
-        # `.half().float()` frees the table, and its cache, and may then get the same address for the new one.
-        weakref.finalize(weight.untyped_storage(), outdate_plans).atexit = False
         return _caches.setdefault(weight.untyped_storage(), {}).setdefault(
             _key(weight), RowCache(table, weight, device)
         )
@@ -159,7 +155,6 @@ def drop(weight: Tensor) -> None:
         if find(weight):
             hand_to_host(weight)
             del _caches[weight.untyped_storage()][_key(weight)]
-            outdate_plans()
 
 
 def overwrite(weight: Tensor, rows: Tensor, values: Tensor) -> None:
@@ -178,10 +173,6 @@ def overwrite(weight: Tensor, rows: Tensor, values: Tensor) -> None:
             cache.tags[sets[found], way], cache.ranks[sets[found], way] = -1, 0
 
     in_turn([cache] if cache else [], write)
-
-
-def outdate_plans() -> None:
-    RowCache.dropped += 1
 
 
 def _key(weight: Tensor) -> object:

@@ -1,8 +1,4 @@
-"""Eager calls that read tables.
-
-A call that differs from an earlier one only in its batch's sizes and values is compared with it in C++. That matters
-because a model empties the CPU's caches between two lookups, and Python then takes a microsecond for each object.
-"""
+"""Eager calls that read tables. One that differs from an earlier one only in its batch is not checked again."""
 
 import operator
 from collections.abc import Callable, Hashable, Sequence
@@ -20,17 +16,18 @@ from ..spec import MAX_IDS, Spec
 from ..templates import Helper, Inputs
 from . import bounds, cache, loader
 from .launcher import launcher_for
+from .prepared import Prepared
 
 _MOST_PLANS = 1024
-_address, _data_ptr = operator.attrgetter("address"), Tensor.data_ptr
+_address = operator.attrgetter("address")
 Caches = dict[int, cache.RowCache]
 
-# Several for each key, as a guard tells dtypes and grad modes apart, and an address can be reused for another shape.
+# Several for each key, as dtypes, grad modes and the tables after the first tell plans apart.
 plan_cache: dict[Hashable, tuple["GuardedPlan", ...]] = {}
 
 
 class GuardedPlan(LookupPlan):
-    """The plan of all calls that pass its two guards."""
+    """The plan of all calls that fit it."""
 
     def __init__(
         self, op: str, spec: Spec, batch: Batch, weights: Sequence[Tensor], row_maps: Sequence[Tensor], caches: Caches
@@ -48,10 +45,10 @@ class GuardedPlan(LookupPlan):
         variant = reading_variant(op, spec, [weight.dtype for weight in weights], inputs)
         super().__init__(launcher, variant, spec, weights, row_maps, {i: own.record for i, own in caches.items()})
         self.fits_batch = _compat.tensor_guard(vectors_of(batch), any_size=True)
-        self.fits_tables = _compat.tensor_guard([*weights, *row_maps])
+        self.prepared = Prepared(list(map(_address, caches.values())), [*weights, *row_maps])
         is_common = inputs.backend == "cpp" and not inputs.variable_batch and not caches and op == "lookup"
         self.cpp_function = loader.load(variant) if is_common else None
-        self.routes: dict[str, Any] = {}  # autograd's, by the tables' owners; the guards hold all else
+        self.routes: dict[str, Any] = {}  # autograd's, by the tables' owners; `prepared` holds all else
         self.most_bags, self.width = self.T << info_B_num_bits(self.T), output_shape(spec, batch)[-1]
 
     def has_valid_sizes(self, batch: Batch) -> bool:
@@ -72,11 +69,10 @@ def plan_for(
     """Raises unless the call is valid, as far as that shows without reading a tensor. Also gives its tables' caches."""
     caches = cache.reach_host(spec, weights, batch.indices.device) if spec.hosted else {}
     vectors, tables = vectors_of(batch), (*weights, *row_maps)
-    key: Any = op, spec, loader.backend_setting(), len(vectors), batch[3] is None, len(weights), *map(_data_ptr, tables)
-    if caches:
-        key = key, *map(_address, caches.values())
+    key = op, spec, loader.backend_setting(), len(vectors), batch[3] is None, tables and tables[0].data_ptr()
+    records = list(map(_address, caches.values()))
     for plan in plan_cache.get(key, ()):
-        if plan.fits_batch(*vectors) and plan.fits_tables(*tables):
+        if plan.fits_batch(*vectors) and plan.prepared.fits(records, tables):
             if not plan.has_valid_sizes(batch):
                 check_sizes(spec, *batch.sizes())
             return plan, caches

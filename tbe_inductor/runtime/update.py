@@ -2,18 +2,18 @@
 
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..errors import ShapeError
-from ..launch import PendingGradient, Target, UpdatePlan, connected
+from ..launch import PendingGradient, SweepPlan, Target, UpdatePlan, connected
 from ..memory import pin
 from ..meta import check_table
 from ..spec import MAX_IDS
 from . import bounds, cache
 from .commit import Commit, committing_launcher
-from .loader import backend_setting
 
 _SPARE_PLANS = 64  # beyond one for each table, which a loop over stock modules needs
 
@@ -30,14 +30,14 @@ class CheckedUpdate(UpdatePlan):
                     continue
                 target = targets[number]
                 check_table(table, target.weight, device)
-                for tensor in (target.weight, target.step, target.seed, *target.state):
+                for tensor in (target.weight, target.seed, *target.counts, *target.state):
                     if tensor is not None:
                         pin(tensor, device)
-                if table.placement == "cached" and target.rule.new_weight is not None:
+                if table.placement == "cached":
                     own = cache.of(table, target.weight, device)
                     self._cached[own], reached[number] = target.weight, target._replace(cache=own.record)
         super().__init__(committing_launcher(device), gradients, reached)
-        self._changed = [target.weight for target in self.targets if target.rule.new_weight is not None]
+        self._changed = [target.weight for target in self.targets]
 
     def prepare(self, gradients: Sequence[PendingGradient], hypers: Tensor, commit: Commit) -> None:
         """Does all that can fail, and leaves the rest to `commit`."""
@@ -49,29 +49,34 @@ class CheckedUpdate(UpdatePlan):
 
 
 class Updater:
-    """An optimizer's targets by their numbers, and the plans that update them."""
+    """Some targets by their numbers, the sweeps that follow their updates, and the plans of both."""
 
-    def __init__(self) -> None:
-        self.targets: dict[int, Target] = {}
-        self._plans: dict[Hashable, CheckedUpdate] = {}
-
-    def retarget(self, targets: Mapping[int, Target]) -> None:
-        self.targets.update(targets)
-        self._plans.clear()
+    def __init__(self, targets: Mapping[int, Target], sweeps: Mapping[int, Sequence[tuple[Target, str]]]) -> None:
+        self.targets, self.sweeps = targets, sweeps
+        self._plans: dict[Hashable, Any] = {}
 
     def prepare(
         self, gradients: Sequence[PendingGradient], hypers_on: Callable[[torch.device], Tensor], commit: Commit
     ) -> None:
-        """Gives `commit` a launch for each set of lookups that share tables."""
+        """Gives `commit` an update for each set of lookups that share tables, and then their sweeps."""
+        swept: dict[torch.device, set[int]] = {}
         for group in connected(gradients):
-            self._plan(group).prepare(group, hypers_on(group[0].grad.device), commit)
+            device = group[0].grad.device
+            key = tuple((spec, grad.device, tables) for spec, _, grad, tables in group)
+            self._plan(key, CheckedUpdate, group, self.targets).prepare(group, hypers_on(device), commit)
+            if self.sweeps:
+                swept.setdefault(device, set()).update(*(gradient.tables for gradient in group))
+        for device, due in swept.items():
+            if numbers := tuple(number for number in self.sweeps if number in due):
+                sweeps = (sweep for number in numbers for sweep in self.sweeps[number])
+                plan = self._plan(numbers, SweepPlan, committing_launcher(device), sweeps)
+                commit.launch(plan.launcher, functools.partial(plan.run, hypers_on(device)))
 
-    def _plan(self, gradients: Sequence[PendingGradient]) -> CheckedUpdate:
-        key = backend_setting(), *((spec, grad.device, tables) for spec, _, grad, tables in gradients)
+    def _plan(self, key: Hashable, make: Callable[..., Any], *arguments: Any) -> Any:
         if (plan := self._plans.get(key)) is None:
             if len(self._plans) >= len(self.targets) + _SPARE_PLANS:
                 self._plans.clear()
-            plan = self._plans[key] = CheckedUpdate(gradients, self.targets)
+            plan = self._plans[key] = make(*arguments)
         return plan
 
 

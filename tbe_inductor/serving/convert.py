@@ -103,8 +103,8 @@ def _copy_over(
         memo[id(lookup)] = _over(lookup, memo, output_dtype)
     for source in sources:
         trained = StockTable(source.module, source.name) if isinstance(source.module, Stock) else source.module
-        if trained.owner:  # a model may hold its optimizer, and that the float tables
-            memo[id(trained.owner.optimizer)] = None
+        if trained.optimizer:  # a model may hold its optimizer, and that the float tables
+            memo[id(trained.optimizer)] = None
     for source in sources:
         if isinstance(source.module, Stock):
             stand_in(source.module, memo[id(source.module)], output_dtype, memo)

@@ -15,6 +15,7 @@ from .render import CPP_TYPES, Entry, cpp_types, digest, render, render_host, re
 from .variant import (
     ARGUMENTS,
     CHUNK,
+    PERIOD,
     SCAN,
     SEGMENT,
     Epilogue,
@@ -32,6 +33,7 @@ __all__ = [
     "ARGUMENTS",
     "CHUNK",
     "CPP_TYPES",
+    "PERIOD",
     "SCAN",
     "SEGMENT",
     "WAYS",

@@ -46,6 +46,7 @@ class TableRecord(NamedTuple):
     """What an update needs beyond the features. The addresses of the optimizer's state tensors follow it."""
 
     step: int  # the address of the table's update count, or 0 if the kernel keeps none
+    torch_step: int  # of the float32 count that a `torch.optim` optimizer keeps, or 0
     seed: int  # the address of its seed, if it is rounded stochastically
     first_hyper: int  # where its hyperparameters start, among those of the launch
     first_row: int  # numbers the rows of all tables in one sequence, type by type
@@ -55,6 +56,8 @@ class SweepRecord(NamedTuple):
     """A table of a sweep. The addresses of its state follow, and the last is that of its rows' stamps."""
 
     weights: int
+    step: int  # these two as in a TableRecord
+    torch_step: int
     rows: int
     first_hyper: int
     first_block: int  # numbers the blocks of rows of all tables in one sequence

@@ -15,7 +15,7 @@ import torch
 from ..rules.printers import CppPrinter, TritonPrinter
 from ..spec import FORMATS, MAX_FEATURES, MAX_IDS, dtype_name, header_bytes
 from . import records
-from .variant import CHUNK, IN_FLIGHT, SCAN, SEGMENT, Source, Sweep, Variant
+from .variant import CHUNK, IN_FLIGHT, PERIOD, SCAN, SEGMENT, Source, Sweep, Variant
 
 CPP_TYPES = {
     torch.bool: "bool",
@@ -49,6 +49,7 @@ _environment.filters.update(
 )
 _environment.globals.update(
     vars(records),
+    PERIOD=PERIOD,
     SCAN=SCAN,
     SEGMENT=SEGMENT,
     CHUNK=CHUNK,

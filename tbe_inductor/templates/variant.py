@@ -15,6 +15,7 @@ SCAN = 128  # ids that a Triton program takes at a time when it reads no rows
 CHUNK = 64  # sorted ids whose gradients one program sums ahead, if they are all one row's
 SEGMENT = 512  # ids whose rows one program sums ahead, if they are all in one bag
 IN_FLIGHT = 4096  # bytes of rows that a program loads before it uses any
+PERIOD = 2**23  # a row's stamp is a count of steps modulo this, which float32 holds exactly
 ARGUMENTS = 32  # addresses, and as many sizes, that one call of the C++ `describe` takes
 
 # A kernel's signature: a tensor's dtype by its name, or None for an integer.
@@ -207,11 +208,11 @@ _interned = functools.cache(Variant)
 
 
 class Sweep(NamedTuple):
-    """Applies a rule, with no gradient, to the rows whose stamp is not this step's count, and is above 0."""
+    """Applies a rule, with no gradient, to rows that have not had the last step. A negative stamp marks one asleep."""
 
     backend: str
     row_type: RowType
-    visits_all: bool  # whatever the stamp's sign
+    visits: str  # those that are "awake" or "asleep", "all" of them, or all while the state is "watched"
     op: str = "sweep"
 
     @property

@@ -214,8 +214,8 @@ class Loop:
 
 
 SMALL = """plain scheduled accumulate clip_norm clip_foreach clip_value scale overflow skip zero_in_place never_zero
-    look_for_nans edit_state closure some_inputs freeze change_decay resume""".split()
-DENSE = "hook penalty edit functional_grad convert".split()
+    look_for_nans edit_state closure some_inputs functional_grad freeze change_decay resume""".split()
+DENSE = "hook penalty edit convert".split()
 
 
 def compare(model, name, habits, backend=None, tolerance=2e-4):
@@ -243,7 +243,7 @@ def test_each_optimizer_equals_torchs_and_runs_our_kernels(device, name, monkeyp
     monkeypatch.setattr(loader, "load", lambda source: loaded.add(source.op) or load(source))
     assert not compare(Model().to(device), name, ["plain"] * 4)
     assert "update" in loaded
-    assert ("sweep" in loaded) == (name not in ("SGD", "Adagrad", "RMSprop"))
+    assert ("sweep" in loaded) == (name not in ("SGD", "Adagrad"))
 
 
 @pytest.mark.parametrize("habit", SMALL)
@@ -256,9 +256,8 @@ def test_an_optimizer_to_which_the_scaler_leaves_unscaling_does_it():
 
 
 @pytest.mark.parametrize("habit", DENSE)
-def test_any_other_is_right_and_warns_once_for_a_table(habit):
-    warned = compare(Model(), "Adam", ["plain", habit, "plain", habit, "plain"])
-    assert len({message.split("'")[1] for message in warned}) == len(warned) >= 1
+def test_any_other_is_right_and_warns_once(habit):
+    assert len(compare(Model(), "Adam", ["plain", habit, "plain", habit, "plain"])) == 1
 
 
 @pytest.mark.parametrize("seed", [*range(5), *map(slow, range(5, 40))])
@@ -297,7 +296,7 @@ def test_rows_sleep_and_wake_unnoticed(name):
             optimizer.step()
             optimizer.zero_grad()
         if step in (399, 419):
-            assert (ours._tbe.tables[0].stamps[:3] > 0).all() == (step == 419)
+            assert (ours._tbe.clocks[0].stamps[:3] > 0).all() == (step == 419)
             torch.testing.assert_close(table.weight, twin.weight, rtol=1e-5, atol=1e-6)
     torch.testing.assert_close(ours.state_dict()["state"], stock.state_dict()["state"], rtol=1e-4, atol=1e-7)
 

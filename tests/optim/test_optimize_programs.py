@@ -113,7 +113,9 @@ def test_reading_the_state_at_every_step_warns():
     table = nn.Embedding(6, 4)
     optimizer = tbe.optimize(table, optim.Adam(table.parameters()))
     with pytest.warns(tbe.SlowPathWarning, match="read after every step"):
-        assert len([(train(table, optimizer, steps=1), optimizer.state) for _ in range(25)])
+        assert len(
+            [(train(table, optimizer, steps=1), optimizer.state[table.weight]["exp_avg"].sum()) for _ in range(25)]
+        )
 
 
 def test_a_rule_of_ours_survives_a_copy_and_leaves_at_release():

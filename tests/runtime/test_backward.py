@@ -1,7 +1,6 @@
-"""One update per row per backward(), whatever shape the pass has."""
+"""One update of each row from a backward, whatever shape the pass has."""
 
 import copy
-import gc
 
 import pytest
 import torch
@@ -9,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tbe_inductor as tbe
 from tbe_inductor import errors
-from tbe_inductor.runtime import backward_queue
+from tbe_inductor.runtime import end_of_pass
 
 from .. import oracle
 from ..rig import Rig, as_numpy, assert_same_bits, slow, snapshot
@@ -46,6 +45,7 @@ def test_two_equal_calls_in_one_graph_both_count():
     call = rig.draw()
     twice = torch.compile(lambda i, o: rig.module(i, o) + rig.module(i, o), fullgraph=True)
     twice(call.indices, call.offsets).sum().backward()
+    rig.optimizer.step()
     rig.pending = [(rig.terms(call)[1], torch.full((3 * 27,), 2.0).double().numpy())]
     rig.expect_update()
 
@@ -53,7 +53,7 @@ def test_two_equal_calls_in_one_graph_both_count():
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("where", ["eager", "compiled inside", slow("compiled outside")])
 def test_checkpointed_calls_make_one_update_and_recompute_the_old_rows(device, reentrant, where):
-    rig = Rig(device, compiled=where == "compiled inside").attach()
+    rig = Rig(device, compiled=where == "compiled inside").attach(in_backward=True)
     factor = torch.ones((), device=device, requires_grad=True)
 
     def run(*calls):
@@ -71,7 +71,7 @@ def test_checkpointed_calls_make_one_update_and_recompute_the_old_rows(device, r
 
 
 def test_two_forwards_then_two_backwards_make_two_updates(compiled):
-    rig = Rig(compiled=compiled).attach()
+    rig = Rig(compiled=compiled).attach(in_backward=True)
     calls = rig.draw(), rig.draw()
     for call, output in zip(calls, [rig.run(call) for call in calls], strict=True):
         output.sum().backward()
@@ -80,7 +80,7 @@ def test_two_forwards_then_two_backwards_make_two_updates(compiled):
 
 
 def test_a_backward_that_saved_rows_since_updated_is_refused(compiled):
-    rig = Rig(compiled=compiled).attach()
+    rig = Rig(compiled=compiled).attach(in_backward=True)
     first, second = rig.run(rig.draw(weighted=True)), rig.run(rig.draw(weighted=True))
     first.sum().backward()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
@@ -88,7 +88,7 @@ def test_a_backward_that_saved_rows_since_updated_is_refused(compiled):
 
 
 def test_a_retained_graph_updates_at_each_backward(compiled):
-    rig = Rig(compiled=compiled).attach()
+    rig = Rig(compiled=compiled).attach(in_backward=True)
     call = rig.draw()
     output = rig.run(call)
     for _ in range(2):
@@ -104,17 +104,18 @@ def test_an_abandoned_forward_has_no_effect(compiled):
     assert kept.requires_grad
 
 
-def test_autograd_grad_updates_too(compiled):
-    rig = Rig(compiled=compiled).attach()
-    call = rig.draw(weighted=True)
-    output = rig.run(call)
-    torch.autograd.grad(output.sum(), call.weights)
-    rig.pending = [(rig.terms(call)[1], torch.ones(output.numel()).double().numpy())]
-    rig.expect_update()
+@pytest.mark.parametrize("in_backward", [True, False])
+def test_autograd_grad_updates_nothing(compiled, in_backward):
+    rig = Rig(compiled=compiled).attach(in_backward=in_backward)
+    before, call, weight = snapshot(rig.module), rig.draw(weighted=True), rig.module.tables["a"].weight
+    _, grad = torch.autograd.grad(rig.run(call).sum(), [call.weights, weight])
+    rig.optimizer.step()
+    assert_same_bits(snapshot(rig.module), before)
+    assert grad.any()
 
 
 def test_a_backward_that_raises_changes_nothing_and_leaves_nothing_behind(compiled):
-    rig = Rig(compiled=compiled).attach()
+    rig = Rig(compiled=compiled).attach(in_backward=True)
     before, call = snapshot(rig.module, rig.optimizer), rig.draw(weighted=True)
     call.weights.register_hook(lambda grad: 1 / 0)  # runs after the lookup's backward
     with pytest.raises(ZeroDivisionError) as caught:
@@ -124,15 +125,17 @@ def test_a_backward_that_raises_changes_nothing_and_leaves_nothing_behind(compil
     assert caught.traceback  # the failed pass's frames were alive all along
 
 
-def test_a_gradient_that_a_hook_overwrites_is_refused():
-    rig = Rig().attach()
-    before, call = snapshot(rig.module), rig.draw(weighted=True)
+@pytest.mark.parametrize("in_backward", [True, False])
+def test_a_gradient_that_a_hook_overwrites_has_been_kept(in_backward):
+    rig = Rig().attach(in_backward=in_backward)
+    call = rig.draw(weighted=True)
     output = rig.run(call)
     grad = torch.ones_like(output)
     call.weights.register_hook(lambda _: grad.zero_().sum() * _)
-    with pytest.raises(errors.UsageError, match="changed in place during backward"):
-        output.backward(grad)
-    assert_same_bits(snapshot(rig.module), before)
+    output.backward(grad)
+    rig.optimizer.step()
+    rig.pending = [(rig.terms(call)[1], as_numpy(torch.ones(output.numel())))]
+    rig.expect_update()
 
 
 GRADIENTS = {
@@ -180,6 +183,7 @@ def test_any_layout_of_a_gradient_that_a_graph_makes_works(device):
 
     total().backward()
     for rig in rigs:
+        rig.optimizer.step()
         rig.expect_update()
 
 
@@ -196,6 +200,7 @@ def test_modules_that_share_a_table_update_it_once(device, pooled):
     outputs = [rig.run(call) for rig, call in calls]
     grads = [torch.randn_like(output) for output in outputs]
     torch.autograd.backward(outputs, grads)
+    first.optimizers[0].step()
     first.pending = [(r.terms(c)[1], g.double().cpu().numpy().ravel()) for (r, c), g in zip(calls, grads, strict=True)]
     first.expect_update()
 
@@ -236,39 +241,28 @@ def test_backward_updates_exactly_the_tables_among_its_inputs(compiled, in_backw
     assert [name for name, now, then in pairs if not torch.equal(now, then)] == listed
 
 
-def test_several_updates_before_one_step_are_warned_of_once():
+@pytest.mark.parametrize("steps", [False, True])
+def test_a_program_that_never_steps_is_told_once(steps, recwarn):
     rig = Rig().attach()
-    with pytest.warns(UserWarning, match="in_backward=False") as caught:  # noqa: PT031
-        for _ in range(2):
-            for _ in range(2):
-                rig.run(rig.draw()).sum().backward()
-            rig.optimizer.step()
-    (several,) = (str(warning.message) for warning in caught)
-    assert "several backward passes" in several
+    for turn in range(60):
+        rig.run(rig.draw()).sum().backward()
+        rig.optimizer.step() if steps and turn == 15 else rig.module.zero_grad()
+    told = [(own.filename, "in_backward=True" in str(own.message)) for own in recwarn]
+    assert told == ([] if steps else [(__file__, True)])
 
 
-def test_an_outstanding_backward_keeps_its_module_alive():
-    rig = Rig().attach()
-    output, weight = rig.run(rig.draw(shortest=1)), rig.module.tables["a"].weight
-    before = weight.detach().clone()
-    del rig
-    gc.collect()
-    output.sum().backward()
-    assert not torch.equal(weight, before)
-
-
-@pytest.mark.parametrize("backend", ["eager", "inductor"])
-def test_compiled_autograd_makes_one_update(compiled, backend):
-    rig = Rig(compiled=compiled).attach(only=["a"])
+@pytest.mark.parametrize(("backend", "in_backward"), [("eager", True), ("inductor", False)])
+def test_compiled_autograd_makes_one_update(compiled, backend, in_backward):
+    rig = Rig(compiled=compiled).attach(only=["a"], in_backward=in_backward)
     for B in (3, 5):
         calls = rig.draw(B, shortest=1, weighted=True), rig.draw(4, shortest=1)
         outputs = [rig.run(call) for call in calls]
-        with torch._dynamo.compiled_autograd._enable(torch.compile(backend=backend, fullgraph=True)):
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend=backend, fullgraph=not in_backward)):
             rig.train(*calls, run=lambda *_, outputs=outputs: outputs)
 
 
 def test_a_pass_of_compiled_autograd_that_raises_changes_nothing():
-    rig = Rig().attach()
+    rig = Rig().attach(in_backward=True)
     before, call = snapshot(rig.module, rig.optimizer), rig.draw(weighted=True)
     call.weights.register_hook(torch.compiler.disable(lambda grad: 1 / 0))
     loss = rig.run(call).sum()
@@ -279,8 +273,8 @@ def test_a_pass_of_compiled_autograd_that_raises_changes_nothing():
 
 
 def test_an_update_can_be_queued_ahead_of_a_dense_layers_callback():
-    rig, scale, seen = Rig().attach(), torch.ones((), requires_grad=True), []
-    backward_queue.queue_ahead_of(scale)
+    rig, scale, seen = Rig().attach(in_backward=True), torch.ones((), requires_grad=True), []
+    end_of_pass.queue_ahead_of(scale)
     queue = torch.autograd.Variable._execution_engine.queue_callback
     scale.register_post_accumulate_grad_hook(lambda _: queue(lambda: seen.extend(snapshot(rig.module))))
     rig.train(rig.draw(shortest=1), run=lambda call: [rig.run(call) * scale])
@@ -303,7 +297,7 @@ def test_a_dense_grad_that_shares_the_outputs_gradient_does_not_spoil_the_update
 
 def test_passes_that_share_a_thread_stay_apart():
     """As on a GPU, where every caller's backward runs on the device's one thread."""
-    first, second = Rig().attach(), Rig().attach()
+    first, second = Rig().attach(in_backward=True), Rig().attach(in_backward=True)
     before, call, other = snapshot(first.module), first.draw(weighted=True), second.draw()
     output = second.run(other)
 
@@ -335,7 +329,7 @@ def test_tying_or_untying_under_an_optimizer_is_refused(tied_first):
     rig = Rig(tables=[tbe.Table(6, 12), tbe.Table(6, 12)])
     choices = [rig.module.tables["1"].weight, rig.module.tables["0"].weight]
     rig.module.tables["1"].weight = choices[tied_first]
-    rig.attach().run(rig.draw()).sum().backward()
+    rig.attach(in_backward=True).run(rig.draw()).sum().backward()
     rig.module.tables["1"].weight = choices[not tied_first]
     with pytest.raises(errors.UsageError, match="tied or untied"):
         rig.run(rig.draw()).sum().backward()
@@ -349,5 +343,6 @@ def test_a_gradient_whose_memory_does_not_hold_its_values(lazy):
     output = rig.run(call)
     grad = torch.zeros_like(output) if lazy == "zero" else torch.randn_like(output) / 10
     output.sgn().sum().backward() if lazy == "zero" else output.backward(torch._neg_view(-grad))
+    rig.optimizer.step()
     rig.pending = [(rig.terms(call)[1], grad.double().numpy().ravel())]
     rig.expect_update()

@@ -14,9 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._compat import without_submodules
+from ..._compat import own_buffers, without_submodules
 from ...errors import ConfigError, UsageError
 from ...memory import empty_table, home, wait_for_gpu
+from ...runtime.prepared import Prepared
 from ...serving.lookups import QuantizedLookup
 from . import arguments
 from .base import FlatTables
@@ -116,7 +117,10 @@ class FusedTables(CacheMethods, FlatTables):
         if self._recipe is None:
             vars(self)["_lookup"] = lookup  # outside the module tree, so that its Parameters are not the module's
         else:
-            self._lookup, self._optimizer = lookup, self._recipe.cls(lookup, **self._recipe.options)
+            self._lookup, self._optimizer = (
+                lookup,
+                self._recipe.cls(lookup, **{**self._recipe.options, "in_backward": True}),
+            )
 
     @torch.compiler.disable  # Inductor cannot join sparse tensors
     def _look_up_unfused(self, *batch: Tensor | None, **options: Any) -> Tensor:
@@ -174,12 +178,13 @@ class FusedTables(CacheMethods, FlatTables):
         for step in self._steps[1:]:
             step.copy_(self._steps[0])
 
-    def _addresses(self) -> list[int]:
-        return [self.get_buffer(f"{prefix}_{memory}").data_ptr() for prefix in self._pieces for memory in _MEMORIES]
+    def _flat(self) -> list[Tensor]:
+        buffers = own_buffers(self)
+        return [buffers[f"{prefix}_{memory}"] for prefix in self._pieces for memory in _MEMORIES]
 
     def _follow_buffers(self) -> None:
         """A program may assign to a buffer, or to its `.data`. A compiled call cannot look."""
-        if not torch.compiler.is_compiling() and self._addresses() != self._bound:
+        if not torch.compiler.is_compiling() and not self._bound.fits(None, self._flat()):
             self._bind()
 
     @torch.inference_mode(False)
@@ -189,7 +194,7 @@ class FusedTables(CacheMethods, FlatTables):
         if self._recipe is None:
             return
         tables: Iterable[Any] = self._lookup.tables.values()
-        weights, self._bound = self._split("weights"), self._addresses()
+        weights, self._bound = self._split("weights"), Prepared(None, self._flat())
         self.iter = self.iter.to(weights[0].device)
         self._steps = [self.iter[0], *(self.iter[0].to(weight.device, copy=True) for weight in weights[1:])]
         states = self.get_optimizer_state() or [{}] * len(weights)
@@ -237,7 +242,11 @@ class FusedTables(CacheMethods, FlatTables):
         if self._recipe is None:
             return super().__getstate__()
         self.flush()
-        state = {name: value for name, value in super().__getstate__().items() if name not in ("_optimizer", "_steps")}
+        state = {
+            name: value
+            for name, value in super().__getstate__().items()
+            if name not in ("_optimizer", "_steps", "_bound")
+        }
         group = {name: self._optimizer.param_groups[0][name] for name in self._optimizer.defaults}
         frozen = [not weight.requires_grad for weight in self._lookup.parameters()]
         return {**without_submodules(state), "_rebuild": (group, frozen)}

@@ -160,7 +160,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(FusedTables):
             return self._look_up_unfused(indices, offsets, per_sample_weights, **options)
         # FSDP swaps the Parameters, so no update would reach our optimizer, and nobody calls its step().
         if distributed.is_under_fsdp(self) and torch.is_grad_enabled():
-            refuse_fsdp([table for table in self._lookup.tables.values() if table.weight.requires_grad])
+            refuse_fsdp((name, table) for name, table in self._lookup.tables.items() if table.weight.requires_grad)
         self._follow_buffers()
         output = self._lookup(indices, offsets, per_sample_weights, **options)
         if not self.use_writeback_bwd_prehook:
@@ -348,7 +348,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(FusedTables):
     def _change(self, changes: Mapping[str, Any]) -> None:
         self._refuse_unfused()
         group, known = self._optimizer.param_groups[0], tuple(self._optimizer.defaults)
-        if self._optimizer._tables.lost:
+        if self._optimizer._tbe.lost:
             raise UsageError("A tbe.optim optimizer has taken over this module's tables. Set its options instead.")
         if unknown := sorted(changes.keys() - known):
             raise ArgumentTypeError(f"{type(self._optimizer).__name__} has no options {unknown}. It has {list(known)}.")

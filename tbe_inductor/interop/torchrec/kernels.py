@@ -18,7 +18,7 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from ..._compat import distributed
 from ...optim import RowwiseAdagrad
-from ...runtime import backward_queue
+from ...runtime import end_of_pass
 from .. import fbgemm
 from ..fbgemm.base import starts
 from ..fbgemm.optimizers import Recipe
@@ -113,7 +113,7 @@ def _overlap_all_reduce(ddp: Any) -> None:
     if ddp not in _overlapped:
         _overlapped.add(ddp)
         for parameter in [weight for weight in distributed.replicated_by(ddp) if weight.requires_grad][-1:]:
-            backward_queue.queue_ahead_of(parameter)
+            end_of_pass.queue_ahead_of(parameter)
 
 
 class _Fused(_Kernel, FusedOptimizerModule):
