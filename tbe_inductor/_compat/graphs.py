@@ -12,9 +12,9 @@ from torch import Tensor, fx
 from torch._dynamo.backends import registry
 from torch._dynamo.source import TensorPropertySource
 from torch._inductor import config
+from torch._inductor.utils import is_using_cudagraph_partition as is_using_cudagraph_partition
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 from torch.utils._sympy.functions import FloorDiv as FloorDiv
 
 
@@ -33,16 +33,18 @@ def inductor(
 
     Dynamo reads each of those through three Python calls, which for a loop over many tables outweigh the lookup. It
     writes that code from the graph's inputs as a back end leaves them, unless it gave the back end a copy. A backward
-    graph could not do without them.
+    graph could not do without them. Neither could a CUDA graph with no partitions, whose recording is chosen by them.
     """
+    compile_graph = torch._TorchCompileInductorWrapper(mode, options, None)
+    with config.patch(compile_graph.config):
+        is_recorded_whole = config.triton.cudagraphs and not config.graph_partition
     placeholders, kept = module.graph.find_nodes(op="placeholder"), []
     may_train = torch.is_grad_enabled() or any(node.target is torch._C._set_grad_enabled for node in module.graph.nodes)
     for node in placeholders:
         source = getattr(node.meta.get("grapharg"), "source", None)
-        kept.append(may_train or bool(node.users) or not isinstance(source, TensorPropertySource))
+        kept.append(may_train or is_recorded_whole or bool(node.users) or not isinstance(source, TensorPropertySource))
         if not kept[-1]:
             module.graph.erase_node(node)
-    compile_graph = torch._TorchCompileInductorWrapper(mode, options, None)
     if all(kept):
         return compile_graph(module, list(inputs))
     module.recompile()
@@ -109,22 +111,6 @@ def written_between(first: fx.Node, last: fx.Node) -> list[fx.Node]:
                 [given[argument.name] for argument in schema.arguments if argument.is_write], written.append
             )
     return written
-
-
-def may_be_partitioned(graph: fx.Graph) -> bool:
-    """Whether Inductor records CUDA graphs, and may have to leave one for a node and go on in another."""
-
-    def devices(nodes: Sequence[fx.Node]) -> set[str]:
-        values = pytree.tree_leaves([node.meta.get("val") for node in nodes])
-        return {value.device.type for value in values if isinstance(value, Tensor)}
-
-    def cuts(node: fx.Node) -> bool:
-        if isinstance(node.target, torch._ops.HigherOrderOperator) or node.meta.get("unbacked_bindings"):
-            return True
-        is_download = "cpu" in devices([node]) and "cuda" in devices(node.all_input_nodes)
-        return is_download or torch.Tag.cudagraph_unsafe in getattr(node.target, "tags", ())
-
-    return bool(config.triton.cudagraphs) and any(map(cuts, graph.nodes))
 
 
 def shares_memory(node: fx.Node, others: Sequence[fx.Node]) -> bool:

@@ -125,8 +125,9 @@ def _cat_of(result: fx.Node) -> fx.Node | None:
     pieces: Any = cat.args[0]
     if not all((piece.meta["val"].dim(), piece.meta["val"].dtype) == (2, example.dtype) for piece in pieces):
         return None
-    # Inductor (2.14) allocates a cat's buffer anew in each CUDA graph that writes a piece of it.
-    if example.is_cuda and graphs.may_be_partitioned(cat.graph):
+    # Inductor (2.14) allocates a cat's buffer anew in each CUDA graph that writes a piece of it, and where one
+    # of those ends is decided only after lowering.
+    if example.is_cuda and graphs.is_using_cudagraph_partition():
         return None
     cat.meta["tbe_cat"] = True
     return cat
