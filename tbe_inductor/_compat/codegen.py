@@ -2,22 +2,27 @@
 
 import functools
 import hashlib
+import inspect
 import re
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 import sympy
 import torch
 from torch._inductor import config, ir, lowering, select_algorithm
+from torch._inductor.async_compile import AsyncCompile, get_compile_threads
+from torch._inductor.codecache import LOCK_TIMEOUT, CppPythonBindingsCodeCache, LambdaFuture
 from torch._inductor.codegen import common
 from torch._inductor.codegen.cpp import CppScheduling
 from torch._inductor.codegen.cpp_utils import cexpr
 from torch._inductor.codegen.triton import TritonScheduling, texpr
-from torch._inductor.codegen.wrapper import WrapperLine, pexpr
+from torch._inductor.codegen.wrapper import KernelCallLine, WrapperLine, pexpr
 from torch._inductor.utils import Placeholder
 from torch._inductor.virtualized import V
 from torch.utils import _triton
+from torch.utils._filelock import FileLock
 from torch.utils._ordered_set import OrderedSet
 
 
@@ -52,7 +57,7 @@ def expression(size: Any) -> str:
 
 
 def autotunes(device: torch.device) -> bool:
-    """Under `mode="max-autotune"`. A C++ wrapper is tuned on tensors that it makes up, in which no id has a row."""
+    """Under `mode="max-autotune"`. A C++ wrapper is tuned when it is built, with no batch to time a lookup on."""
     on_real_tensors = not V.graph.cpp_wrapper and not config.triton.autotune_at_compile_time
     return config.max_autotune and device.type == "cuda" and on_real_tensors
 
@@ -83,6 +88,47 @@ def write_import(wrapper: Any, line: str) -> None:
 
 def define_cpp_kernel(wrapper: Any, name: str, text: str, declaration: str | None = None) -> None:
     wrapper.define_kernel(name, text, gpu=False, cpp_definition=declaration)
+
+
+class _SealedCodeCache(CppPythonBindingsCodeCache):
+    """Inductor (2.14) links in place, and takes any file of the right name for a finished library."""
+
+    @classmethod
+    def load_async(cls, *args: Any, submit_fn: Any = None, **kwargs: Any) -> Any:
+        load = super().load_async(*args, **kwargs)  # which builds nothing until it is called
+        lock, (builder,) = inspect.getclosurevars(load).nonlocals["worker_fn"].args
+        build = functools.partial(_build_sealed, lock, builder)
+        wait = submit_fn(build).result if submit_fn else build
+
+        def load_when_built() -> Any:
+            wait()
+            return load()
+
+        return load_when_built
+
+
+def _build_sealed(lock: str, builder: Any) -> None:
+    """Builds unless the library has the digest noted at the end of its build. Loading half of one can be a SIGBUS."""
+    library = Path(builder.get_target_file_path())
+    seal = library.with_suffix(".sha256")
+    with FileLock(lock, timeout=LOCK_TIMEOUT):
+        if library.exists() and seal.exists() and seal.read_bytes() == hashlib.sha256(library.read_bytes()).digest():
+            return
+        library.unlink(missing_ok=True)  # a linker that outlived its Python may still be writing to it
+        builder.build()
+        seal.write_bytes(hashlib.sha256(library.read_bytes()).digest())
+
+
+def load_cpp(types: Sequence[str], text: str) -> Any:
+    """The function `kernel` of `text`. What a killed process left of its library is built again."""
+    return _SealedCodeCache.load_pybinding(types, text)
+
+
+def load_cpp_async(types: Sequence[str], text: str) -> Any:
+    """The same for output code, which builds its kernels side by side, and then waits for them all."""
+    if get_compile_threads() <= 1:
+        return load_cpp(types, text)
+    return LambdaFuture(_SealedCodeCache.load_pybinding_async(types, text, submit_fn=AsyncCompile.submit))
 
 
 def call_cpp_kernel(wrapper: Any, name: str, arguments: Sequence[str], types: Sequence[str], device: Any) -> None:
@@ -174,6 +220,34 @@ def _distinct(buffers: Iterable[Any]) -> list[Any]:
     return list({buffer.get_name(): buffer for buffer in map(in_memory, buffers)}.values())
 
 
+class _EmptyTrial(WrapperLine):
+    """Takes a kernel's place in the script by which a build launches each kernel once, to get its binary.
+
+    Inductor would make up every argument at its full size, tables too, and the kernel would follow made-up addresses.
+    A launch of no programs compiles the same binary, and reads nothing.
+    """
+
+    def __init__(self, call: Any) -> None:
+        self.call = call
+
+    def codegen(self, code: Any) -> None:
+        call, wrapper = self.call, self.call.wrapper
+        if call.kernel_name in wrapper.kernel_autotune_names:
+            return
+        wrapper.kernel_autotune_names.add(call.kernel_name)
+        *arguments, _, _, _ = map(self._argument, call.call_args, call.arg_types)  # the grid comes last
+        index = call.device.index
+        launch = f"{call.kernel_name}.run({', '.join(arguments)}, 0, 1, 1, stream=get_raw_stream({index}))"
+        wrapper.kernel_autotune_calls.writeline(f"with {V.graph.device_ops.device_guard(index)}: {launch}")
+
+    def _argument(self, value: Any, kind: Any) -> str:
+        if not isinstance(kind, torch.dtype):
+            return "0"
+        if V.graph.is_unspec_arg(value):  # a number on the host, which is passed by value
+            return f"torch.zeros((), dtype={kind}).item()"
+        return f"torch.empty(1, dtype={kind}, device='{self.call.device}')"
+
+
 class TemplateKernel(select_algorithm.TritonTemplateKernel):
     warp_choices: Sequence[int] = ()
     written: Sequence[str] = ()
@@ -191,6 +265,14 @@ class TemplateKernel(select_algorithm.TritonTemplateKernel):
             f"    triton_meta={metas['triton_meta']},\n"
             f"    inductor_meta={metas['inductor_meta']} | {{'mutated_arg_names': {written}}},\n)\n@triton.jit\n"
         )
+
+    def call_kernel(self, name: str, *args: Any, **kwargs: Any) -> None:
+        wrapper: Any = V.graph.wrapper_code
+        first = len(wrapper.lines)
+        super().call_kernel(name, *args, **kwargs)
+        if config.triton.autotune_at_compile_time:
+            (call,) = (line for line in wrapper.lines[first:] if isinstance(line, KernelCallLine))
+            wrapper.lines.insert(first, _EmptyTrial(call))
 
     @property
     def index_dtype(self) -> str:
@@ -245,20 +327,6 @@ def triton_template(
     node = ir.TritonTemplateBuffer(layout, [*tensors, *_distinct(others)], make_kernel, written or None)
     node.subgraph_inps = [size for size in (*sizes, programs) if isinstance(size, sympy.Expr)]
     return node
-
-
-class _AfterTuning(WrapperLine):
-    def __init__(self, wrapper: Any, line: str) -> None:
-        self.wrapper, self.line = wrapper, line
-
-    def codegen(self, code: Any) -> None:
-        self.wrapper.kernel_autotune_calls.writeline(self.line)
-
-
-def clear_while_tuning(wrapper: Any, buffer: str) -> None:
-    """Zeroes `buffer` in the script that runs each kernel once, on tensors that it makes up and frees early."""
-    if config.triton.autotune_at_compile_time:
-        wrapper.writeline(_AfterTuning(wrapper, f"globals().get({buffer!r}, torch.empty(0)).zero_()"))
 
 
 def _is_triton(node: Any) -> bool:

@@ -108,7 +108,8 @@ def _call(wrapper: Any, device: torch.device, source: Source, texts: Mapping[str
 
     def define(name: str) -> None:
         if not inductor.has_cpp_wrapper():
-            binding = f"async_compile.cpp_pybinding({types!r}, r'''{text}{cpu_stamp()}''')"
+            codegen.write_import(wrapper, f"from {codegen.__name__} import load_cpp_async")
+            binding = f"load_cpp_async({types!r}, r'''{text}{cpu_stamp()}''')"
             codegen.define_cpp_kernel(wrapper, name, binding)
             return
         # The text that runs everywhere else, word for word, under a name and in a namespace of its own. The graph of

@@ -65,9 +65,6 @@ def describe(device: torch.device, records: Any, rows: Sequence[Sequence[Any]], 
     step = min(_MOST_ADDRESSES // max(1, *(sum(isinstance(field, Address) for field in row) for row in rows)), SCAN)
     for first in range(0, len(rows), step):
         _describe_rows(device, records, first, rows[first : first + step], after)
-    codegen.Statement(
-        device, lambda wrapper, _: codegen.clear_while_tuning(wrapper, records.name), [records]
-    ).is_kept = True
 
 
 def _describe_rows(
