@@ -5,10 +5,11 @@ import ctypes
 import functools
 import mmap
 import os
+import re
 import threading
 import weakref
-from collections.abc import Callable
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,14 +19,21 @@ from .errors import SetupError
 _HUGE_PAGE = 2 << 20
 _FEW_PAGES = 64 << 10
 _MADV_COLLAPSE = 25
+_PROT_NONE = 0
 _PORTABLE_MAPPED = 3  # cudaHostRegisterPortable | cudaHostRegisterMapped
+# A container's limit, its use, and that use by kind with the prefix of the kinds' names: under cgroup v2, and v1.
+_CGROUP_FILES = (
+    ("memory.max", "memory.current", "memory.stat", ""),
+    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat", "total_"),
+)
+_MEMINFO, _CGROUP = Path("/proc/meminfo"), Path("/sys/fs/cgroup")
 _libc = functools.cache(lambda: ctypes.CDLL(None))
 
 
 class _Pinned(NamedTuple):
     device: torch.device
     extent: tuple[int, int]  # the address and the bytes
-    release: Callable[[], object]
+    release: weakref.finalize | None  # None if someone else pinned it
 
 
 _pinned: weakref.WeakKeyDictionary[torch.UntypedStorage, _Pinned] = weakref.WeakKeyDictionary()
@@ -85,8 +93,10 @@ def pin(tensor: Tensor, device: torch.device) -> None:
     if known := _pinned.get(storage):
         if known.extent == extent:
             return
-        known.release()  # its memory has moved, as by `share_memory_()`
-    release: Callable[[], object] = bool
+        del _pinned[storage]  # its memory has moved, as by `share_memory_()`
+        if known.release:
+            known.release()
+    release = None
     if not tensor.is_pinned():
         if error := int(torch.cuda.cudart().cudaHostRegister(*extent, _PORTABLE_MAPPED)):
             # CUDA keeps the error for whichever launch comes next, and torch has no other way to take it.
@@ -96,9 +106,67 @@ def pin(tensor: Tensor, device: torch.device) -> None:
                 f"CUDA could not pin the {storage.nbytes():,} bytes of a host table or its state (error {error}). "
                 'Free some memory, copy a memory-mapped table, or use placement="device".'
             )
-        release = finalizer = weakref.finalize(storage, _unpin, storage.data_ptr(), device)
-        finalizer.atexit = False
+        release = weakref.finalize(storage, _unpin, storage.data_ptr(), device)
+        release.atexit = False
+    if _address_on(device, extent[0]) != extent[0]:
+        if release:
+            release()
+        # Records, caches and the log of errors all name a table by the host's address.
+        raise SetupError(
+            f"{device} sees pinned memory at another address than the host does, as many ROCm systems do, so it cannot "
+            'reach tables with placement="host" or "cached". Use placement="device".'
+        )
     _pinned[storage] = _Pinned(device, extent, release)
+    _watch_forks()
+
+
+def _address_on(device: torch.device, address: int) -> int | None:
+    """Where kernels find pinned memory. None if the runtime cannot say."""
+    found = ctypes.c_void_p()
+    with torch.cuda.device(device):
+        error = _device_pointer_function()(ctypes.byref(found), ctypes.c_void_p(address), 0)
+    return None if error else found.value
+
+
+@functools.cache
+def _device_pointer_function() -> Any:
+    """`torch.cuda.cudart()` lacks it. A library's handle also finds the symbols of the runtime that it is linked to."""
+    runtime = "hip" if torch.version.hip else "cuda"
+    return getattr(ctypes.CDLL(f"libc10_{runtime}.so"), f"{runtime}HostGetDevicePointer")
+
+
+@functools.cache
+def _watch_forks() -> None:
+    """Linux copies pinned pages at once in a fork, so each worker of a data loader would get its own tables.
+
+    They are withheld only while a fork lasts: memory that has gone back to malloc must reach later children.
+    """
+    withheld: list[tuple[int, int]] = []
+
+    def withhold() -> None:
+        withheld[:] = [
+            _huge_pages_within(*known.extent)
+            for storage, known in list(_pinned.items())
+            if known.release and known.extent[0] == storage.data_ptr() and not storage.is_shared()
+        ]
+        for extent in withheld:
+            _advise(*extent, mmap.MADV_DONTFORK)
+
+    def restore() -> None:
+        for extent in withheld:
+            _advise(*extent, mmap.MADV_DOFORK)
+
+    def forget() -> None:
+        # With nothing else mapped in its place, reading a table faults, and freeing it unmaps nothing of another's.
+        for start, length in withheld:
+            flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+            _libc().mmap(ctypes.c_void_p(start), ctypes.c_size_t(length), _PROT_NONE, flags, -1, ctypes.c_long(0))
+        for known in _pinned.values():
+            if known.release:
+                known.release.detach()  # a forked child cannot call CUDA
+        _pinned.clear()
+
+    os.register_at_fork(before=withhold, after_in_parent=restore, after_in_child=forget)
 
 
 def wait_for_gpu(tensor: Tensor) -> None:
@@ -120,8 +188,24 @@ def gather_pages(table: Tensor) -> None:
     if not (table.is_cpu and hasattr(mmap, "MADV_HUGEPAGE") and storage.resizable()) or storage.is_shared():
         return
     # Pages that a forked data loader shares are copied, not moved, so there has to be room for them.
-    if 2 * _HUGE_PAGE <= table.nbytes < os.sysconf("SC_AVPHYS_PAGES") * mmap.PAGESIZE // 4:
-        _advise(table, _MADV_COLLAPSE)
+    if 2 * _HUGE_PAGE <= table.nbytes < _available_bytes() // 4:
+        _advise(*_huge_pages_within(table.data_ptr(), table.nbytes), _MADV_COLLAPSE)
+
+
+def _available_bytes() -> int:
+    """What Linux could give this process, by dropping cached files too, within its container's limit."""
+    available = 0
+    with contextlib.suppress(OSError):
+        available = _total(_MEMINFO, "MemAvailable:") << 10
+    for limit, used, parts, prefix in _CGROUP_FILES:
+        with contextlib.suppress(OSError, ValueError):  # no limit is "max"
+            free = int((_CGROUP / limit).read_text()) - int((_CGROUP / used).read_text())
+            available = min(available, free + _total(_CGROUP / parts, f"{prefix}(?:in)?active_file"))
+    return available
+
+
+def _total(path: Path, name: str) -> int:
+    return sum(map(int, re.findall(rf"^{name} +(\d+)", path.read_text(), re.MULTILINE)))
 
 
 def is_worth_huge_pages(size: int, device: torch.device) -> bool:
@@ -130,11 +214,15 @@ def is_worth_huge_pages(size: int, device: torch.device) -> bool:
 
 def ask_for_huge_pages(tensor: Tensor) -> None:
     """For a dense gradient that is yet to be written. Faulting small pages in takes longer than computing it."""
-    _advise(tensor, mmap.MADV_HUGEPAGE)
+    _advise(*_huge_pages_within(tensor.data_ptr(), tensor.nbytes), mmap.MADV_HUGEPAGE)
 
 
-def _advise(tensor: Tensor, advice: int) -> None:
+def _huge_pages_within(address: int, size: int) -> tuple[int, int]:
+    """Their address and bytes. What lies beside them may be shared with other allocations."""
+    skipped = -address % _HUGE_PAGE
+    return address + skipped, max(size - skipped, 0) // _HUGE_PAGE * _HUGE_PAGE
+
+
+def _advise(start: int, length: int, advice: int) -> None:
     """It is only advice, so a refusal changes nothing."""
-    skipped = -tensor.data_ptr() % _HUGE_PAGE
-    start, length = tensor.data_ptr() + skipped, (tensor.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
     _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), advice)
