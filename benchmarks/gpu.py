@@ -43,10 +43,16 @@ CONSTANTS = {"IN_FLIGHT": "lookup", "BAGS": "lookup", "RUNS": "step", "DEPTH": "
 SHARED: dict[str, tuple[type, str]] = {"BAGS": (Variant, "bags_per_program"), "RUNS": (RowType, "runs_per_program")}
 PEERS = {"nn loop": "loop", "FBGEMM": "FBGEMM"}
 TRIALS = [(constant, factor) for constant in CONSTANTS for factor in (0.5, 2)]
+# Each is met if all the cases of a test pass.
 TESTED_TARGETS = {
     'the same results under mode="reduce-overhead"': "test_reduce_overhead_trains_as_eager_does",
+    "  with tbe.optimize": "test_optimize_trains_as_torch_does",
+    "  with a table that two lookups read": "test_a_table_that_two_lookups_read_trains_as_torch_does",
+    "  with a lookup that feeds a cat": "test_a_lookup_that_feeds_a_cat_is_right_wherever_the_graph_is_cut",
+    "  in a whole step": "test_a_whole_step_trains_as_torch_does",
     "a hundred repeats with hot rows give identical bits": "test_a_hundred_repeats_with_hot_rows_give_identical_bits",
 }
+FIRST_FILES = ("test_gpu.py", "test_cuda_graphs.py")  # which have those tests
 
 
 def run_until(end: float, *arguments: str, **environment: str) -> tuple[int | None, str]:
@@ -71,7 +77,7 @@ def run_until(end: float, *arguments: str, **environment: str) -> tuple[int | No
 def run_tests(end: float, toy: bool) -> tuple[bool, dict[str, str]]:
     """Whether all ran and passed, and each one's outcome. A file is a process, as pytest-xdist may be missing."""
     files = [path for path in (ROOT / "tests").rglob("test_*.py") if re.search("device|gpu", path.read_text("utf-8"))]
-    files.sort(key=lambda path: (path.name != "test_gpu.py", -path.stat().st_size))
+    files.sort(key=lambda path: (path.name not in FIRST_FILES, -path.stat().st_size))
     names = ["tests/templates/test_triton.py"] if toy else [str(path.relative_to(ROOT)) for path in files]
     options = ("-k", "finite and interpreter") if toy else ("-m", "gpu")
 
@@ -196,6 +202,13 @@ def timed_targets(records: list[dict[str, Any]], workloads: dict[str, Workload])
         yield f"{task} at {goal}x {peer}: {figure}", mean >= goal if len(ratios) == len(workloads) else None
 
 
+def tested_targets(outcomes: dict[str, str]) -> Iterator[tuple[str, bool | None]]:
+    """Each target, and whether it is met; None if its test was skipped or did not run."""
+    for target, test in TESTED_TARGETS.items():
+        own = {outcome for name, outcome in outcomes.items() if re.search(rf"::{test}(\[|$)", name)}
+        yield target, False if own & {"FAILED", "ERROR"} else own == {"PASSED"} or None
+
+
 def main() -> None:
     start, parser = time.time(), argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--toy", action="store_true", help="a dry run in Triton's interpreter; no target is judged")
@@ -227,8 +240,7 @@ def main() -> None:
     print_tuning([record for record in records if record["phase"] == "tuning"], status == 0)
 
     targets = list(timed_targets(records, TOYS if args.toy else WORKLOADS))
-    for target, test in TESTED_TARGETS.items():
-        targets.append((target, {"PASSED": True, "FAILED": False}.get(outcomes.get(f"tests/test_gpu.py::{test}", ""))))
+    targets += tested_targets(outcomes)
     targets.append(("every GPU test ran and passed", tests_passed))
     print("\nTargets" + (", on toys in the interpreter, which says nothing of a GPU" if args.toy else ""))
     for target, met in targets:

@@ -23,9 +23,29 @@ def _build_kernel():
 
 
 @pytest.fixture
-def gpu(_build_kernel):
+def simulator(_build_kernel, monkeypatch):
+    from tbe_inductor.runtime import bounds
+
+    from .devices import backward_on_device_thread
     from .simulator import Simulator
 
+    # A GPU's log of bounds errors is in pinned memory.
+    monkeypatch.setattr(bounds, "_logs", {})
+    monkeypatch.setattr(bounds, "log_of", lambda spec, _, log_of=bounds.log_of: log_of(spec, torch.device("cpu")))
+    with backward_on_device_thread():
+        yield Simulator(_build_kernel)
     torch.compiler.reset()
-    yield Simulator(_build_kernel)
+
+
+@pytest.fixture
+def card():
+    from .card import Card
+
+    with Card().watching() as card:
+        yield card
     torch.compiler.reset()
+
+
+@pytest.fixture(params=["simulator", pytest.param("card", marks=pytest.mark.gpu)])
+def gpu(request):
+    return request.getfixturevalue(request.param)

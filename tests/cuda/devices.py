@@ -5,6 +5,7 @@ which unlike the CPU tells the device's tensors from the host's, and its graph m
 """
 
 import contextlib
+import contextvars
 import dataclasses
 import operator
 from unittest import mock
@@ -43,6 +44,25 @@ def moved_to_gpu(gm, example_inputs, stays_on_host):
         mock.patch.object(torch, "tensor", _tensor_with_values),
     ):
         yield
+
+
+class _DeviceThreadEngine:
+    def __init__(self, engine):
+        self._engine = engine
+
+    def __getattr__(self, name):
+        return getattr(self._engine, name)
+
+    def run_backward(self, *args, **kwargs):
+        if not torch._C._is_multithreading_enabled():  # as under AOTAutograd: the pass stays on its caller's thread
+            return self._engine.run_backward(*args, **kwargs)
+        return contextvars.Context().run(self._engine.run_backward, *args, **kwargs)
+
+
+def backward_on_device_thread():
+    """A GPU's backward runs on a thread of autograd's, which inherits no ContextVar, and so none of torch's config."""
+    variable = torch.autograd.Variable
+    return mock.patch.object(variable, "_execution_engine", _DeviceThreadEngine(variable._execution_engine))
 
 
 def move_fakes(values):

@@ -3,12 +3,13 @@
 import contextlib
 import functools
 import os
+import weakref
 from types import SimpleNamespace
 from unittest import mock
 
 import torch
 from torch._dynamo.device_interface import CudaInterface
-from torch._inductor import compile_fx, config, output_code, scheduler
+from torch._inductor import compile_fx, config, scheduler
 from torch._inductor.codecache import CudaKernelParamCache
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.fx_passes.joint_graph import UniformValueConstantFolder
@@ -40,6 +41,7 @@ CONFIG = {
     "compile_threads": 1,
     "shape_padding": False,  # which times matrix products
 }
+_pool = weakref.WeakSet()  # the memory that CUDA graphs have returned
 
 
 @contextlib.contextmanager
@@ -57,12 +59,10 @@ def compiling(finish, tune):
         (compile_fx, "has_triton", True),
         (_triton, "triton_hash_with_backend", "SIMULATED"),
         (triton_helpers, "set_driver_to_gpu", None),
-        # Partitions are called as they are, with no capture.
-        (output_code, "cudagraph_post_compile", None),
-        (output_code, "cudagraph_partition_post_compile", None),
     ]
     replacements = [
         *((owner, name, _returning(answer)) for owner, name, answer in answers),
+        (compile_fx, "cudagraphify", _uncaptured),
         (GraphLowering, "compile_to_module", lambda graph: finish(graph)),
         (GraphLowering, "codegen_with_cpp_wrapper", lambda graph: finish(graph)),
         (GraphLowering, "constant_name", lambda graph, name, device: name),  # in place of a copy on the device
@@ -80,6 +80,25 @@ def compiling(finish, tune):
         stack.enter_context(torch._functorch.config.patch(enable_autograd_cache=False))
         stack.callback(DeviceProperties.create.cache_clear)
         yield
+
+
+def _uncaptured(partition, static_input_idxs=(), *, mutated_input_idxs=(), **_):
+    """Calls a partition with no capture, but makes the demands that CUDA-graph trees make of its inputs."""
+
+    def call(inputs):
+        for position, value in enumerate(inputs):
+            if not isinstance(value, torch.Tensor):
+                assert isinstance(value, int | torch.Generator), f"a CUDA graph is given a {type(value).__name__}"
+                continue
+            storage = value.untyped_storage()
+            storage.data_ptr()  # which raises for a tensor with no memory, such as a held gradient
+            stays = position in static_input_idxs or storage in _pool
+            assert stays or position not in mutated_input_idxs, "torch captures no graph that writes to a copied input"
+        outputs = partition(inputs)
+        _pool.update(value.untyped_storage() for value in outputs if isinstance(value, torch.Tensor))
+        return outputs
+
+    return call
 
 
 def _returning(answer):

@@ -3,11 +3,11 @@
 Dynamo traces on the CPU, and AOTAutograd on the meta device. The partitioner and Inductor see the graph on cuda:0. The
 output code runs on CPU memory: each Triton kernel as its sm_90 PTX, and each ATen fallback as its CPU kernel.
 
-That shows the lowerings, fusion, buffer reuse, partitions and values that a GPU would get. It does not show speed,
-streams, CUDA-graph capture, races between programs, or an access that is out of bounds but in mapped memory. A kernel
-runs with its first autotuning candidate, and approximate instructions are exact. The body of a custom op runs as it
-does on the CPU, unobserved. A fallback whose CPU kernel returns other shapes, as `aten._embedding_bag` does, fails the
-output code's own assertion.
+That shows the lowerings, fusion, buffer reuse, partitions and values that a GPU would get, and whether torch would
+accept a partition's inputs. It does not show speed, streams, CUDA-graph capture, races between programs, or an access
+that is out of bounds but in mapped memory. A kernel runs with its first autotuning candidate, and approximate
+instructions are exact. The body of a custom op runs as it does on the CPU, unobserved. A fallback whose CPU kernel
+returns other shapes, as `aten._embedding_bag` does, fails the output code's own assertion.
 """
 
 import contextlib
@@ -32,6 +32,8 @@ class _Generated(BaseException):
 
 
 class Simulator:
+    device = "cpu"  # of the tensors that it is given
+
     def __init__(self, build_kernel):
         self.codes = []  # of each graph, as it is compiled; a backward graph is compiled when it first runs
         self.launches = []  # the names of Triton kernels, as they run

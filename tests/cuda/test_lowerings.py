@@ -1,36 +1,27 @@
-"""The CUDA output code of our ops, executed against the oracle."""
+"""The CUDA output code of our ops, executed against the oracle: in the simulator, or on a card if there is one."""
 
 import copy
 import re
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 
 import tbe_inductor as tbe
-from tbe_inductor import errors, patterns
+from tbe_inductor import errors
 from tbe_inductor.lowerings import templates
-from tbe_inductor.runtime import bounds
 
 from .. import oracle
 from ..optim.test_optimize import OPTIMIZERS
 from ..rig import Rig, as_numpy, assert_close, assert_same_bits, our_python, slow, snapshot
 from ..serving.rig import Served
 from ..test_programs import MOVIELENS, ROOT
+from .card import batch_lookups, moved
 from .cpp import check_syntax
 from .output_code import calls, partitions
 
 IDS, LENGTHS = [1, 2, 3, 4, 0, 1, 22, 5], [2, 1, 1, 2, 0, 2]
-
-
-@pytest.fixture(autouse=True)
-def _logs_of_a_gpu(monkeypatch):
-    monkeypatch.setattr(bounds, "_logs", {})
-    monkeypatch.setattr(bounds, "log_of", lambda spec, _, log_of=bounds.log_of: log_of(spec, torch.device("cpu")))
-
-
-def batch_lookups(module, _):
-    patterns.batch_lookups(module)
 
 
 def on_gpu(gpu, rig, **options):
@@ -39,7 +30,7 @@ def on_gpu(gpu, rig, **options):
 
 
 def test_the_lookup_and_both_gradients_are_templates(gpu):
-    rig = on_gpu(gpu, Rig())
+    rig = on_gpu(gpu, Rig(gpu.device))
     for B in (5, 2):
         rig.train(rig.draw(B, shortest=1, weighted=True))
     forward, backward = gpu.codes
@@ -53,14 +44,14 @@ def test_the_lookup_and_both_gradients_are_templates(gpu):
     ("rig", "options"),
     [
         (Rig, {"batch_sizes": [[2, 3], [4, 5], [6, 7]]}),
-        (lambda: Rig(tables=[tbe.Table(9, 5), tbe.Table(4, 5, dtype=torch.float16)], pooled=False), {}),
-        (lambda: Rig(tables=[tbe.Table(3 + t % 7, 4) for t in range(150)]), {"B": 2, "longest": 1}),
+        (partial(Rig, tables=[tbe.Table(9, 5), tbe.Table(4, 5, dtype=torch.float16)], pooled=False), {}),
+        (partial(Rig, tables=[tbe.Table(3 + t % 7, 4) for t in range(150)]), {"B": 2, "longest": 1}),
         (Served, {}),
     ],
     ids=["variable batch", "unpooled", "150 tables", "quantised"],
 )
 def test_a_forward_is_one_partition_and_calls_no_python_of_ours(gpu, rig, options):
-    rig = on_gpu(gpu, rig(), mode="reduce-overhead")
+    rig = on_gpu(gpu, rig(gpu.device), mode="reduce-overhead")
     call = rig.draw(shortest=1, **options)
     with torch.no_grad():
         rig.run(call)
@@ -72,7 +63,7 @@ def test_a_forward_is_one_partition_and_calls_no_python_of_ours(gpu, rig, option
 
 def test_max_autotune_chooses_among_launches_of_the_lookup_alone(gpu, monkeypatch):
     monkeypatch.setattr(templates, "_LOOKUP_WARPS", (4, 1, 2))  # the simulator takes the first
-    rig = on_gpu(gpu, Rig(tables=[tbe.Table(9, 64)]), mode="max-autotune-no-cudagraphs")
+    rig = on_gpu(gpu, Rig(gpu.device, tables=[tbe.Table(9, 64)]), mode="max-autotune-no-cudagraphs")
     rig.train(rig.draw(5, shortest=1))
     forward, backward = gpu.codes
     assert re.findall(r"configs=\[(.*)\],\n +filename", forward) == [
@@ -84,8 +75,8 @@ def test_max_autotune_chooses_among_launches_of_the_lookup_alone(gpu, monkeypatc
 
 @pytest.mark.parametrize("dtype", ["int4", "fp8"])
 def test_a_long_bag_is_summed_in_segments(gpu, dtype):
-    bags = tbe.quantize(tbe.EmbeddingBags([tbe.Table(50, 64)]), dtype)
-    ids, offsets = torch.randint(50, (2100,)), torch.tensor([0, 3, 40, 40, 2098, 2100])
+    bags = tbe.quantize(tbe.EmbeddingBags([tbe.Table(50, 64)], device=gpu.device), dtype)
+    ids, offsets = moved(gpu, torch.randint(50, (2100,)), torch.tensor([0, 3, 40, 40, 2098, 2100]))
     with torch.no_grad():
         output = gpu.compile(lambda *batch: bags(*batch))(ids, offsets)
     expected = nn.functional.embedding_bag(ids, bags.table_weights()[0], offsets[:-1], mode="sum")
@@ -116,9 +107,9 @@ def plain_loss(parameters, dense, ids):
 
 @pytest.mark.parametrize("stock", [slow(False), True], ids=["ours", "stock"])
 def test_a_dlrms_whole_step_is_one_partition(gpu, stock):
-    model = DLRM(stock)
+    model = DLRM(stock).to(gpu.device)
     expected = [parameter.detach().clone().requires_grad_() for parameter in model.parameters()]
-    optimizer, sums = tbe.optim.RowwiseAdagrad(model, lr=0.1), [torch.zeros(9, 1) for _ in range(2)]
+    optimizer, sums = tbe.optim.RowwiseAdagrad(model, lr=0.1), torch.zeros(2, 9, 1, device=gpu.device)
     layers = list(tbe.dense_parameters(model))
 
     def step(dense, ids):
@@ -133,7 +124,7 @@ def test_a_dlrms_whole_step_is_one_partition(gpu, stock):
 
     compiled = gpu.compile(step, mode="reduce-overhead", before=batch_lookups)
     for number, B in enumerate((7, 11, 6)):
-        batch, lr = (torch.randn(B, 5), torch.randint(9, (2, B, 3))), 0.2 / (number + 1)
+        batch, lr = moved(gpu, torch.randn(B, 5), torch.randint(9, (2, B, 3))), 0.2 / (number + 1)
         optimizer.param_groups[0]["lr"], loss = lr, plain_loss(expected, *batch)
         grads = torch.autograd.grad(loss, expected)
         with torch.no_grad():
@@ -150,7 +141,7 @@ def test_a_dlrms_whole_step_is_one_partition(gpu, stock):
     assert "empty_strided_cuda((9, 4)" not in code
 
 
-def follows_the_cpu(gpu, ours, theirs, batches):
+def follows_eager(gpu, ours, theirs, batches):
     """Of two steps. Returns the one graph's code."""
     compiled = gpu.compile(ours, mode="reduce-overhead", before=batch_lookups)
     for number, batch in enumerate(batches):
@@ -175,9 +166,9 @@ def test_a_whole_step_under_optimize_moves_the_rows_that_torch_moves(gpu, name):
 
         return step
 
-    twin = copy.deepcopy(model := DLRM(stock=True))
-    batches = [(torch.randn(B, 5), torch.randint(2, (2, B, 3)) + B - 4) for B in (7, 11, 6, 8)]
-    code = follows_the_cpu(gpu, training(model, True), training(twin, False), batches)
+    twin = copy.deepcopy(model := DLRM(stock=True).to(gpu.device))
+    batches = [moved(gpu, torch.randn(B, 5), torch.randint(2, (2, B, 3)) + B - 4) for B in (7, 11, 6, 8)]
+    code = follows_eager(gpu, training(model, True), training(twin, False), batches)
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=2e-4, atol=2e-4)
     assert "sweep_kernel(" in code
     assert "empty_strided_cuda((9, 4)" not in code
@@ -185,7 +176,7 @@ def test_a_whole_step_under_optimize_moves_the_rows_that_torch_moves(gpu, name):
 
 @pytest.mark.skipif(not MOVIELENS.exists(), reason="needs the MovieLens data")
 @pytest.mark.slow
-def test_the_movielens_model_gives_the_numbers_of_the_cpu(gpu, monkeypatch):
+def test_the_movielens_model_gives_the_numbers_of_eager(gpu, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
     movielens = pytest.importorskip("movielens")
 
@@ -195,15 +186,15 @@ def test_the_movielens_model_gives_the_numbers_of_the_cpu(gpu, monkeypatch):
         return movielens.training_step(model, tbe.optimize(model, optimizer))
 
     data = movielens.Data(movielens.read_ratings(MOVIELENS), torch.manual_seed(0))
-    twin = copy.deepcopy(model := nn.Sequential(movielens.Fused(data), movielens.Head()))
-    batches = [(data.features(rows), data.label[rows]) for rows in data.train[:100].split([24, 20, 30, 26])]
-    follows_the_cpu(gpu, training(model), training(twin), batches)
+    twin = copy.deepcopy(model := nn.Sequential(movielens.Fused(data), movielens.Head()).to(gpu.device))
+    batches = [moved(gpu, data.features(rows), data.label[rows]) for rows in data.train[:100].split([24, 20, 30, 26])]
+    follows_eager(gpu, training(model), training(twin), batches)
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.slow
 def test_a_whole_step_merges_repeated_calls(gpu):
-    rig = Rig().attach("Adam", in_backward=False)
+    rig = Rig(gpu.device).attach("Adam", in_backward=False)
 
     def step(first, second):
         (rig.module(*first).sum() + rig.module(*second).sum()).backward()
@@ -216,33 +207,20 @@ def test_a_whole_step_merges_repeated_calls(gpu):
     rig.expect_update()
 
 
-@torch.library.custom_op("tests::uncapturable", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
-def uncapturable(x: torch.Tensor) -> torch.Tensor:
-    return x + 1
-
-
-uncapturable.register_fake(torch.empty_like)
-
-
-@pytest.mark.parametrize("is_cut", [False, True])
-def test_a_lookup_that_feeds_a_cat_is_right_under_cuda_graphs(gpu, is_cut):
-    rig, matrix, dense = Rig(), torch.randn(31, 2), torch.randn(5, 4)
-    call, other = rig.draw(5), (lambda x: uncapturable(x) - 1) if is_cut else lambda x: x
-
-    def forward(indices, offsets, dense):
-        pooled = rig.module(indices, offsets).relu()
-        return torch.cat([other(dense.sin()).exp(), pooled], 1) @ matrix
-
+def test_a_lookup_writes_into_the_cat_that_it_feeds(gpu):
+    rig, (matrix, dense) = Rig(gpu.device), moved(gpu, torch.randn(31, 2), torch.randn(5, 4))
+    call = rig.draw(5)
+    compiled = gpu.compile(lambda dense, *batch: torch.cat([dense.sin(), rig.module(*batch).relu()], 1) @ matrix)
     with torch.no_grad():
-        output = gpu.compile(forward, mode="reduce-overhead")(call.indices, call.offsets, dense)
-    pooled = torch.from_numpy(oracle.lookup(*rig.terms(call))).float().view(5, 27)
-    torch.testing.assert_close(output, torch.cat([dense.sin().exp(), pooled.relu()], 1) @ matrix, rtol=1e-4, atol=1e-4)
-    assert is_cut or not re.search(r"empty_strided_cuda\(\([^,]+, 27\)", *gpu.codes)
+        output = compiled(dense, call.indices, call.offsets)
+    pooled = torch.from_numpy(oracle.lookup(*rig.terms(call))).to(dense).view(5, 27)
+    torch.testing.assert_close(output, torch.cat([dense.sin(), pooled.relu()], 1) @ matrix, rtol=1e-4, atol=1e-4)
+    assert not re.search(r"empty_strided_cuda\(\([^,]+, 27\)", *gpu.codes)
 
 
 def test_inductor_fuses_tensor_operands_into_the_lookup(gpu):
-    rig = Rig(tables=[tbe.Table(9, 8), tbe.Table(5, 8)])
-    call, bias, mask = rig.draw(5), torch.randn(16), torch.rand(5, 1) > 0.5
+    rig = Rig(gpu.device, tables=[tbe.Table(9, 8), tbe.Table(5, 8)])
+    call, (bias, mask) = rig.draw(5), moved(gpu, torch.randn(16), torch.rand(5, 1) > 0.5)
 
     def after(pooled, offsets, bias, mask):
         lengths = offsets.diff().view(2, -1).T.clamp(min=1)
@@ -252,16 +230,16 @@ def test_inductor_fuses_tensor_operands_into_the_lookup(gpu):
         output = gpu.compile(lambda i, o, *more: after(rig.module(i, o), o, *more))(
             call.indices, call.offsets, bias, mask
         )
-    pooled = torch.from_numpy(oracle.lookup(*rig.terms(call))).view(5, 16)
+    pooled = torch.from_numpy(oracle.lookup(*rig.terms(call))).view(5, 16).to(gpu.device)
     assert_close(output, as_numpy(after(pooled, call.offsets, bias, mask)))
     if torch.__version__ < "2.14":
         pytest.skip("this Inductor may not fuse through a view")
-    assert all(name.startswith("triton_tem_") for name in gpu.launches)
+    assert {name[:10] for name in calls(*gpu.codes) if name.endswith(".run")} == {"triton_tem"}
     assert not re.search(r"empty_strided_cuda\(\(s.*float32", *gpu.codes)
 
 
 def test_a_bad_batch_changes_nothing_and_is_raised_by_name_later(gpu):
-    rig = Rig().attach()
+    rig = Rig(gpu.device).attach()
 
     def step(indices, offsets):
         rig.module(indices, offsets).square().sum().backward()
@@ -270,7 +248,7 @@ def test_a_bad_batch_changes_nothing_and_is_raised_by_name_later(gpu):
     compiled, good = gpu.compile(step, mode="reduce-overhead"), rig.call(IDS, LENGTHS)
     before = snapshot(rig.module, rig.optimizer)
     with torch._dynamo.config.patch(trace_autograd_ops=True):
-        compiled(torch.tensor([*IDS[:-1], 99]), good.offsets)
+        compiled(torch.tensor([*IDS[:-1], 99], device=gpu.device), good.offsets)
         with pytest.raises(errors.IdError, match=r"indices\[7\] is 99, but table 'a'"):
             compiled(good.indices, good.offsets)
         compiled(good.indices, good.offsets.flip(0))
@@ -284,11 +262,11 @@ def test_a_bad_batch_changes_nothing_and_is_raised_by_name_later(gpu):
 
 @pytest.mark.parametrize("aot", [False, True], ids=["cpp_wrapper", "package"])
 @pytest.mark.slow
-def test_the_cpp_wrapper_launches_our_templates(gpu, aot):
+def test_the_cpp_wrapper_launches_our_templates(simulator, aot):
     served, stock = Served(), DLRM(stock=True)
     call, batch = served.draw(shortest=1), (torch.randn(7, 5), torch.randint(9, (2, 7, 3)))
     with torch.no_grad():
-        source = gpu.cpp_source(
+        source = simulator.cpp_source(
             lambda i, o, *batch: (served.module(i, o), stock(*batch)),
             *(call.indices, call.offsets, *batch),
             aot=aot,
@@ -298,3 +276,12 @@ def test_the_cpp_wrapper_launches_our_templates(gpu, aot):
     assert source.count("TBE_CHECK(tbe::report(") == 2
     assert "call_triton_tem_" in source
     assert not aot or "PyImport" not in source
+
+
+def test_building_a_package_reads_no_table_and_makes_none_up(simulator):
+    """The graph computes a stock bag's offsets, so they would be real in a trial run whose addresses are not."""
+    model = tbe.quantize(nn.Sequential(nn.EmbeddingBag(100_000, 16, mode="sum")), "int8")
+    with torch.no_grad(), torch.profiler.profile(profile_memory=True) as profile:
+        source = simulator.cpp_source(lambda ids: model(ids).sin().sum(0), torch.randint(50, (6, 3)), aot=True)
+    assert "call_triton_tem_" in source
+    assert 0 < max(event.cpu_memory_usage for event in profile.events()) < 100_000 * 16

@@ -1,5 +1,6 @@
 """The simulator itself, on stock torch programs and small templates."""
 
+import contextvars
 import os
 
 import pytest
@@ -19,6 +20,11 @@ from .output_code import calls, partitions
 from .ptx import KernelError, Program
 
 pytestmark = pytest.mark.usefixtures("_build_kernel")
+
+
+@pytest.fixture
+def gpu(simulator):
+    return simulator
 
 
 def mlp():
@@ -166,6 +172,21 @@ def test_the_graph_can_be_rewritten_first(gpu):
     assert_close(gpu.compile(lambda x: x.sin(), before=sine_to_cosine)(x), x.cos())
 
 
+def test_a_backward_inherits_no_context(gpu):
+    setting, seen, x = contextvars.ContextVar("setting", default="default"), [], torch.ones(1, requires_grad=True)
+    setting.set("the caller's")
+    x.register_hook(lambda _: seen.append(setting.get()))
+    x.sum().backward()
+    with torch.autograd.set_multithreading_enabled(False):
+        x.sum().backward()
+    assert seen == ["default", "the caller's"]
+
+
+def test_a_partition_that_torch_would_not_capture_raises(gpu):
+    with pytest.raises(AssertionError, match="writes to a copied input"):
+        gpu.compile(lambda x: x.add_(1), mode="reduce-overhead")(torch.ones(8))
+
+
 def test_buffers_start_as_garbage():
     assert poisoned((2, 3), (4, 1), torch.bfloat16).isnan().all()
     assert (poisoned((3,), (1,), torch.int32) > 2**30).all()
@@ -237,6 +258,7 @@ def sum_rows():
 
 def test_templates_with_helpers_addresses_and_atomics(gpu, sum_rows):
     table, counts = 1 + torch.rand(5, 3, 2, 256) / 4, torch.zeros(4, dtype=torch.int64)
+    torch._dynamo.mark_static_address(counts)  # or torch would capture no graph that writes to it
     output = gpu.compile(lambda table, counts: sum_rows(table * 2, counts, True), mode="reduce-overhead")(table, counts)
     assert_close(output, table.sum(3) / 4)
     assert counts.tolist() == [30, 29, 5, 0]
