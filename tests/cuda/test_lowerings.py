@@ -181,7 +181,7 @@ def test_the_movielens_model_gives_the_numbers_of_eager(gpu, monkeypatch):
     movielens = pytest.importorskip("movielens")
 
     def training(model):
-        tbe.optim.RowwiseAdagrad(model, lr=movielens.LR)
+        tbe.optim.RowwiseAdagrad(model, lr=movielens.LR, in_backward=True)
         optimizer = torch.optim.Adam(tbe.dense_parameters(model), movielens.DENSE_LR)
         return movielens.training_step(model, tbe.optimize(model, optimizer))
 
@@ -242,6 +242,7 @@ def test_a_bad_batch_changes_nothing_and_is_raised_by_name_later(gpu):
     rig = Rig(gpu.device).attach()
 
     def step(indices, offsets):
+        rig.optimizer.zero_grad()
         rig.module(indices, offsets).square().sum().backward()
         rig.optimizer.step()
 

@@ -169,6 +169,12 @@ def test_kernels_are_shared_by_cpus_of_one_kind_whatever_their_size(monkeypatch)
     assert stamp() == stamp(num_logical_cores=999, l2_cache_size=1) != stamp(avx512_f=not own.get("avx512_f"))
 
 
+def test_a_missing_triton_gets_a_plain_message(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    with pytest.raises(tbe.errors.SetupError, match="Triton was not found"):
+        loader.load.__wrapped__(templates.Helper("log_errors", "triton"))
+
+
 def test_installing_brings_no_triton_over_the_one_that_torch_has():
     project = (ROOT / "pyproject.toml").read_text()
     assert "triton" not in re.search(r"^dependencies = \[.*?^\]", project, re.MULTILINE | re.DOTALL)[0]
