@@ -3,8 +3,10 @@
 from .checks import (
     Batch,
     bags_per_feature,
+    check_bags,
     check_batch,
     check_dense,
+    check_ids,
     check_row_map,
     check_sizes,
     check_table,
@@ -18,8 +20,10 @@ from .checks import (
 __all__ = [
     "Batch",
     "bags_per_feature",
+    "check_bags",
     "check_batch",
     "check_dense",
+    "check_ids",
     "check_row_map",
     "check_sizes",
     "check_table",

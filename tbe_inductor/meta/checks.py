@@ -106,8 +106,7 @@ def check_sizes(
 ) -> None:
     """Raises at the first condition of a bad batch that is `known` to hold."""
     T = len(spec.features)
-    if known(N > MAX_IDS):
-        raise ShapeError(f"The batch has {N} ids, and the limit is {MAX_IDS}. Split the batch.")
+    check_ids(N, known)
     if known(weights != N):
         raise ShapeError(f"There are {weights} per_sample_weights for {N} ids. Give one per id.")
     if batch_sizes is None:
@@ -117,6 +116,7 @@ def check_sizes(
                 "the start of every bag, feature by feature, and last the number of ids."
             )
         _check_bags_fit(T, bags // T, known)
+        check_bags(bags, known)
         return
     if not batch_sizes or len(batch_sizes) % T:
         raise ShapeError(f"batch_sizes has {len(batch_sizes)} sizes, but needs one per rank for {T} features.")
@@ -128,11 +128,23 @@ def check_sizes(
             )
     for size in bags_per_feature(T, batch_sizes):
         _check_bags_fit(T, size, known)
+    check_bags(bags, known)
     if known(sum(batch_sizes) != bags):
         raise OffsetsError(
             f"batch_sizes adds up to {sum(batch_sizes)} bags, so offsets needs one entry more than that, "
             f"but it has {bags + 1}."
         )
+
+
+def check_ids(N: int, known: Callable[[Any], bool] = known) -> None:
+    if known(N > MAX_IDS):
+        raise ShapeError(f"The batch has {N} ids, and the limit is {MAX_IDS}. Split the batch.")
+
+
+def check_bags(bags: int, known: Callable[[Any], bool] = known) -> None:
+    """Of all features together."""
+    if known(bags >= MAX_IDS):
+        raise ShapeError(f"The batch has {bags + 1} offsets, and the limit is {MAX_IDS}. Split the batch.")
 
 
 def refuse_tangents() -> NoReturn:
