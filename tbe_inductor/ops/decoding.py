@@ -23,7 +23,9 @@ def decode(table: TableSpec, rows: Tensor) -> Tensor:
         return _by_number(_FP8, rows.int())
     bits = FORMATS[table.format]
     scale, bias = header(rows).split(1, dim=1)
-    codes = rows[:, 4:] if bits == 8 else ((rows[:, 4:, None] >> shifts(bits, rows.device)) & (2**bits - 1)).flatten(1)
+    codes = rows[:, 4:]
+    if bits < 8:  # onnxscript 0.7 has no `>>`, and makes a shifted uint8 signed
+        codes = (codes[..., None].int().bitwise_right_shift(shifts(bits, rows.device).int()) & (2**bits - 1)).flatten(1)
     return codes[:, : table.dim].float() * scale + bias
 
 
@@ -73,10 +75,10 @@ def _floats(rows: Tensor, dtype: torch.dtype) -> Tensor:
     """Little-endian bytes of `dtype`, as float32."""
     if not torch.onnx.is_in_onnx_export():
         return reinterpret(rows, dtype).float()
-    # ONNX cannot reinterpret bytes. A mantissa times a power of two is exact.
+    # ONNX cannot reinterpret bytes. A mantissa times a power of two is exact, and its integer division is not.
     size, fraction_bits = dtype.itemsize, 23 if dtype == torch.float32 else 10
     word = sum((rows[:, byte::size].long() * 256**byte for byte in range(1, size)), rows[:, ::size].long())
-    fraction, sign_and_exponent = word % 2**fraction_bits, word.div(2**fraction_bits, rounding_mode="floor")
+    fraction, sign_and_exponent = word % 2**fraction_bits, word.bitwise_right_shift(fraction_bits)
     top = 2 ** (8 * size - 1 - fraction_bits) - 1
     units = [math.ldexp(1, max(exponent, 1) - top // 2 - fraction_bits) for exponent in range(top)] + [math.inf]
     exponent = sign_and_exponent % (top + 1)

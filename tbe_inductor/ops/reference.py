@@ -65,6 +65,15 @@ def lookup(spec: Spec, batch: Batch, weights: Sequence[Tensor], row_maps: Sequen
     return _arrange([_stored_as(rows, spec.output_dtype) for rows in results], sizes)
 
 
+def is_wanted() -> bool:
+    """Whether a module is being exported to ONNX, which has no op of ours. Dynamo takes this to be False."""
+    if not torch.onnx.is_in_onnx_export():
+        return False
+    if torch.jit.is_tracing():
+        raise UsageError("The tracing ONNX exporter cannot follow a lookup. Pass dynamo=True to torch.onnx.export.")
+    return True
+
+
 def _is_held(table: TableSpec, ids: Tensor) -> Tensor:
     return (ids >= 0) & (ids < table.rows)
 
