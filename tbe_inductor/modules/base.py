@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .. import _compat
 from ..errors import ArgumentTypeError, CheckpointError, ConfigError
 from ..meta import Batch
-from ..ops import autograd
+from ..ops import autograd, reference
 from ..runtime import bounds
 from ..runtime import cache as caches
 from ..spec import FeatureSpec, Spec, Table, TableSpec
@@ -89,6 +89,8 @@ class Lookup(nn.Module):
         is_training = torch.is_grad_enabled() and not _compat.is_exporting()
         handle, owners, others = tables._owners(weights) if is_training else (None, "", None)
         if torch.compiler.is_compiling() or not _compat.is_plain_call(*batch[:3], tables=weights):
+            if reference.is_wanted():
+                return reference.lookup(Spec.parse(self._spec_text), batch, weights)
             return torch.ops.tbe_inductor.lookup.default(*batch, self._spec_text, weights, handle, owners, others)
         return autograd.lookup(Spec.parse(self._spec_text), batch, weights, handle, owners, others, direct=True)
 

@@ -9,11 +9,11 @@ from torch import Tensor
 from .. import _compat, launch
 from ..errors import ArgumentTypeError, ShapeError
 from ..meta import Batch
-from ..meta.checks import known
+from ..meta.checks import check_bags, known
 from ..runtime import bounds
 from ..runtime.launcher import launcher_for
 from ..spec import INDEX_DTYPES, MAX_IDS, Spec, dtype_name
-from . import autograd, library, owners
+from . import autograd, library, owners, reference
 
 
 def _eager_pack(ids: Sequence[Tensor], *rest: Any) -> list[Tensor]:
@@ -68,9 +68,12 @@ def _look_up(
     scales = None if per_sample_weights is None else per_sample_weights.reshape(-1).float()
     batch = Batch(ids, offsets, scales, None)
     tables = [weight], *owners.join([handle], [owner]), None if row_map is None else [row_map]
-    output = (
-        autograd.lookup(spec, batch, *tables, direct=True) if direct else library.lookup(*batch, spec_text, *tables)
-    )
+    if direct:
+        output = autograd.lookup(spec, batch, *tables, direct=True)
+    elif reference.is_wanted():
+        output = reference.lookup(spec, batch, [weight], [] if row_map is None else [row_map])
+    else:
+        output = library.lookup(*batch, spec_text, *tables)
     return output if spec.pooled or input.dim() == 1 else output.view(*input.shape, spec.widths[0])
 
 
@@ -89,6 +92,8 @@ def _check(spec: Spec, input: Tensor, offsets: Tensor | None, per_sample_weights
         raise ArgumentTypeError(f"{table} takes int32 or int64 offsets, not {dtype_name(offsets.dtype)}.")
     if known(input.numel() > MAX_IDS):  # before offsets are made for them
         raise ShapeError(f"{table} got {input.numel()} ids, and the limit is {MAX_IDS}. Split the batch.")
+    if spec.pooled:
+        check_bags(input.shape[0] if offsets is None else offsets.shape[0] - 1)
     if per_sample_weights is None:
         return
     if spec.tables[0].pooling != "sum" or not per_sample_weights.is_floating_point():
@@ -117,5 +122,7 @@ def look_up(input: Tensor, offsets: Tensor | None, per_sample_weights: Tensor | 
         if not isinstance(tensor, Tensor) and (tensor is not None or name == "input"):
             raise ArgumentTypeError(f"{name} must be a tensor, not {type(tensor).__name__}.")
     if torch.compiler.is_compiling() or not _compat.is_plain_call(input, offsets, per_sample_weights, rest[2]):
+        if reference.is_wanted():
+            return _look_up(input, offsets, per_sample_weights, *rest)
         return torch.ops.tbe_inductor.stock_lookup.default(input, offsets, per_sample_weights, *rest)
     return _look_up(input, offsets, per_sample_weights, *rest, direct=True)  # type: ignore[misc]
