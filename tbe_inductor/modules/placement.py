@@ -66,6 +66,15 @@ class PlacedTable(nn.Module):
         if self.placement != "device":
             cache.hand_to_host(self.weight, empty)
 
+    def trust_cache(self, trusted: bool = True) -> None:
+        """Promises that `weight` is not written through `.data` or NumPy, so that cached rows need not be read again.
+
+        The promise is one about this memory: a copy of the table, or a conversion, starts without it.
+        """
+        if self.placement != "cached":
+            raise ConfigError(f"This table has placement={self.placement!r}, and so no cache.")
+        cache.trust(self.weight, trusted)
+
     def extra_repr(self) -> str:
         return "" if self.placement == "device" else f", placement={self.placement!r}"
 

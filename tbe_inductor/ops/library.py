@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import _compat, meta
-from ..errors import ShapeError
+from ..errors import ShapeError, UsageError
 from ..launch import PendingGradient, Target, UpdatePlan
 from ..meta import Batch
 from ..rules import GRADIENT
@@ -17,7 +17,7 @@ from ..runtime.launcher import launcher_for
 from ..runtime.loader import cpu_stamp
 from ..runtime.update import raise_errors
 from ..spec import Spec, TableSpec
-from ..templates import CacheRecord, digest
+from ..templates import digest
 from .owners import decode_dtypes
 
 library = torch.library.Library("tbe_inductor", "DEF")
@@ -116,6 +116,8 @@ def _eager_prefetch(
 
 
 def fake_lookup(spec: Spec, batch: Batch, weights: Sequence[Tensor], *options: Any) -> Tensor:
+    if torch.onnx.is_in_onnx_export():  # a module would have called the decomposition
+        raise UsageError("ONNX has no op for this program's lookup. Give torch.onnx.export the module itself.")
     _check_forward(spec, batch, weights, LookupOptions(*options).row_maps)
     return batch.indices.new_empty(meta.output_shape(spec, batch), dtype=spec.output_dtype)
 
@@ -163,7 +165,7 @@ def _open_caches(spec_text: str, weights: Sequence[Tensor], device: torch.device
 
 
 def _fake_open_caches(spec_text: str, weights: Sequence[Tensor], device: torch.device, _: bool) -> list[Tensor]:
-    lengths = [len(CacheRecord._fields) for table in Spec.parse(spec_text).tables if table.placement == "cached"]
+    lengths = [cache.RECORD_LENGTH for table in Spec.parse(spec_text).tables if table.placement == "cached"]
     return [torch.empty(length, dtype=torch.int64, device=device) for length in lengths or [0]]
 
 

@@ -1,8 +1,11 @@
 """The device's cache of a table that is in host memory.
 
-Kernels probe a cache whenever they read a row, and an update writes both the copy and the table. So its contents
-decide where a row is read, and never what it is. A graph therefore need not know of it. It belongs to the table's
-memory, and is made at the first lookup.
+Torch keeps no record of a write through `.data` or NumPy. So a lookup copies its batch's rows anew, and other kernels
+use the table, unless the program has promised to make no such write. In a cache that is `trusted` a copy lasts: every
+kernel probes for it, and an update writes both it and the table.
+
+Either way a cache decides where a row is read, and never what it is. A graph therefore need not know of it. It belongs
+to the table's memory, and is made at the first lookup.
 """
 
 import functools
@@ -25,10 +28,12 @@ from ..templates import WAYS, CacheRecord
 from .launcher import alignment
 
 STATS = ("hits", "misses", "evictions")
+RECORD_LENGTH = len(CacheRecord._fields) + 1  # last comes whether the cache is trusted
 
 _lock = threading.RLock()  # a lookup moves rows, so two threads' lookups take turns
 _opened: dict["RowCache", None] = {}
 _caches: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[object, "RowCache"]] = weakref.WeakKeyDictionary()
+_trusted: weakref.WeakKeyDictionary[torch.UntypedStorage, set[object]] = weakref.WeakKeyDictionary()
 
 
 class RowCache:
@@ -47,12 +52,13 @@ class RowCache:
         self.copies = self.tags.new_empty(sets, slots // sets, weight.shape[1], dtype=weight.dtype)
         addresses = map(Tensor.data_ptr, (self.tags, self.ranks, self.counts, self.copies))
         record = (sets, slots // sets, self.copies[0, 0].nbytes, *addresses, 0, 0, 0, 0)
-        self.record = torch.tensor(CacheRecord._make(record), dtype=torch.int64, device=device)
+        is_trusted = _key(weight) in _trusted.get(weight.untyped_storage(), ())
+        self.record = torch.tensor([*CacheRecord._make(record), is_trusted], dtype=torch.int64, device=device)
         self.address = self.record.data_ptr()
         self.last_use: Any = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
 
     def stats(self) -> dict[str, int]:
-        record = CacheRecord._make(in_turn([self], self.record.tolist))
+        record = CacheRecord._make(in_turn([self], self.record.tolist)[:-1])
         return {key: getattr(record, key) for key in STATS}
 
     def follow(self, weight: Tensor) -> None:
@@ -86,6 +92,16 @@ def of(table: TableSpec, weight: Tensor, device: torch.device) -> RowCache:
         return _caches.setdefault(weight.untyped_storage(), {}).setdefault(
             _key(weight), RowCache(table, weight, device)
         )
+
+
+def trust(weight: Tensor, is_trusted: bool) -> None:
+    """Says whether all writes to this memory will be ones that torch records."""
+    with _lock:
+        keys = _trusted.setdefault(weight.untyped_storage(), set())
+        (keys.add if is_trusted else keys.discard)(_key(weight))
+        if cache := find(weight):
+            cache.empty(weight)  # updates may have passed its copies by
+            in_turn([cache], lambda: cache.record[-1].fill_(is_trusted))
 
 
 def reach_host(spec: Spec, weights: Sequence[Tensor], device: torch.device) -> dict[int, RowCache]:

@@ -25,11 +25,19 @@ from .rig import Served
 from .test_lookups import check
 
 
-def placed(*placements, device="cpu", compiled=False, **options):
+def placed(*placements, device="cpu", compiled=False, trusted=False, **options):
     """The usual rig, whose table "a" has 4 of its 23 rows in its cache."""
     torch.manual_seed(0)
     tables = [dataclasses.replace(table, placement=p) for table, p in zip(TABLES, placements, strict=True)]
-    return Rig(device, compiled, tables, FEATURES, **{"cache": 0.17, **options})
+    rig = Rig(device, compiled, tables, FEATURES, **{"cache": 0.17, **options})
+    return trusting(rig) if trusted else rig
+
+
+def trusting(rig):
+    for table in rig.module.tables.values():
+        if table.placement == "cached":
+            table.trust_cache()
+    return rig
 
 
 def read(rig, *ids):
@@ -49,12 +57,15 @@ def on_cpu(tensors):
     return [tensor.cpu() for tensor in tensors]
 
 
+@pytest.mark.parametrize("trusted", [False, True])
 @pytest.mark.parametrize(("compiled", "policy", "in_backward"), [(True, "lru", True), (False, "lfu", False)])
-def test_training_does_not_depend_on_placement(device, compiled, policy, in_backward):
+def test_training_does_not_depend_on_placement(device, compiled, policy, in_backward, trusted):
     rigs = [
         placed("device", "device", device=device),
         placed("cached", "host" if in_backward else "cached", device=device, compiled=compiled, cache_policy=policy),
     ]
+    if trusted:
+        trusting(rigs[1])
     plain, cached = (rig.attach(in_backward=in_backward) for rig in rigs)
     chance = random.Random(0)
     for step in range(3 if "TBE_BACKEND" in os.environ else 40):
@@ -76,9 +87,10 @@ def test_training_does_not_depend_on_placement(device, compiled, policy, in_back
 
 
 def test_an_update_reaches_the_cached_row_and_the_table(device):
-    rig = placed("cached", "host", device=device).attach()
+    rig = placed("cached", "host", device=device, trusted=True).attach()
     home = rig.module.tables["a"].weight.detach()
     rig.backward(read(rig, 1, 2, 2))
+    rig.optimizer.step()
     tbe.check(rig.module)
     assert_same_bits(rig.run(read(rig, 1))[0, :12].detach().cpu(), home[1])
     prefetch(rig.module, read(rig, 5, 6, 7, 8))
@@ -90,7 +102,7 @@ def test_an_update_reaches_the_cached_row_and_the_table(device):
 @pytest.mark.parametrize(("compiled", "policy"), [(True, "lru"), (False, "lfu")])
 def test_serving_does_not_depend_on_placement(device, compiled, policy):
     placement = {"hashed": "cached", "int4": "cached", "int8": "cached", "fp16": "cached", "fp8": "host"}
-    rig = Served(device, compiled, placement=placement, cache=0.3, cache_policy=policy)
+    rig = trusting(Served(device, compiled, placement=placement, cache=0.3, cache_policy=policy))
     plain = tbe.quantize(rig.source, rig.dtypes, keep=rig.keep)
     for _ in range(1 if "TBE_BACKEND" in os.environ else 20):
         call, values = rig.draw(B=2, shortest=1), torch.randn(3, 37)
@@ -103,7 +115,7 @@ def test_serving_does_not_depend_on_placement(device, compiled, policy):
 
 
 def test_pruned_and_padding_ids_never_enter_and_an_overwrite_evicts_only_its_rows(device):
-    rig = Served(device, placement="cached", cache=1)
+    rig = trusting(Served(device, placement="cached", cache=1))
     prefetch(rig.module, rig.call([0, 2, 2, 3, 9], [2, 0, 0, 0, 1, 2, 0, 0]))
     assert stats(rig.module) == (0, 0, 0)
     call = rig.call([36, 1, 2, 36], [1, 0, 0, 0, 0, 2, 1, 0])
@@ -148,6 +160,7 @@ def test_several_sets_hold_the_same_rows_in_every_back_end(triton_device, monkey
         rig = Rig(device, tables=[tbe.Table(300, 12, placement="cached")], cache=0.25).attach()
         for _ in range(2):
             rig.backward(rig.call(torch.randint(300, (60,)), [5] * 12))
+            rig.optimizer.step()
             rig.module.state_dict()
             rig.expect_update()
         results.append((stats(rig.module), cache.find(rig.module.tables["0"].weight).tags.tolist()))
@@ -165,6 +178,7 @@ def test_prefetch_survives_compilation(device):
         return output
 
     rig.attach().backward(read(rig, 1, 2), run=lambda call: [step(call, read(rig, 3, 4, 4, 5, 6))])
+    rig.optimizer.step()
     assert stats(rig.module) == (1, 6, 2)
     rig.module.table_weights()
     rig.expect_update()
@@ -182,9 +196,10 @@ def test_a_bad_prefetch_raises_and_admits_nothing(device):
 
 def trained():
     """A rig whose cache holds updated rows, and the values that the table should have."""
-    rigs = [placed(placement, "host").attach() for placement in ("cached", "device")]
+    rigs = [placed(placement, "host", trusted=True).attach() for placement in ("cached", "device")]
     for rig in rigs:
         rig.run(read(rig, 1, 2)).sum().backward()
+        rig.optimizer.step()
     return rigs[0], rigs[1].module.table_weights()[0].detach()
 
 
@@ -225,15 +240,36 @@ def test_a_write_is_not_hidden_by_the_cache(writer):
 
 
 @pytest.mark.parametrize("batch_sizes", [None, [[1], [1], [1]]])
-def test_a_write_through_data_is_found_by_the_next_lookup(device, batch_sizes):
-    rig = placed("cached", "host", device=device).attach()
-    call = rig.call([1, 2], [0, 0, 2], batch_sizes=batch_sizes)
+def test_a_write_that_torch_does_not_record_is_read_and_kept(device, batch_sizes):
+    rig = placed("cached", "host", device=device).attach(in_backward=False)
+    call, weight = rig.call([1] * 40 + [2], [0, 0, 41], batch_sizes=batch_sizes), rig.module.tables["a"].weight
+
+    def write(rows, value):
+        tbe.check(rig.module)
+        rows[2, -1] = rig.tables["a"].weight[2, -1] = value
+
     rig.train(call)
-    rig.module.tables["a"].weight.data.fill_(5)
-    rig.tables["a"].weight[:] = 5
+    write(weight.data, 5)
+    rig.backward(call)
+    write(weight.detach().numpy(), 7)  # between a lookup and its update
+    rig.optimizer.step()
+    rig.expect_update()
+
+
+def test_only_a_trusted_cache_spares_the_host_its_reads(device):
+    rig = placed("cached", "host", device=device).attach(in_backward=False)
+    table, call = rig.module.tables["a"], read(rig, 1, 2)
     rig.train(call)
+    table.trust_cache()
     rig.train(call)
-    assert stats(rig.module)[:2] == (2, 4)
+    before = rig.run(call)
+    tbe.check(rig.module)
+    table.weight.data[2] += 1  # which breaks the promise, and so shows where rows are read
+    assert_same_bits(rig.run(call), before)
+    table.trust_cache(False)
+    assert not torch.equal(rig.run(call), before)
+    with pytest.raises(ConfigError, match="no cache"):
+        rig.module.tables["b"].trust_cache()
 
 
 def test_a_host_tables_rowwise_state_is_where_it_is_looked_up(monkeypatch):
@@ -245,7 +281,7 @@ def test_a_host_tables_rowwise_state_is_where_it_is_looked_up(monkeypatch):
 
 @pytest.mark.parametrize("options", [{}, {"fused": True}])
 def test_torch_optim_trains_a_cached_table(options):
-    rigs = [placed(placement, "host") for placement in ("cached", "device")]
+    rigs = [placed(placement, "host", trusted=True) for placement in ("cached", "device")]
     for rig in rigs:
         optimizer = torch.optim.Adam(rig.module.parameters(), 0.1, **options)
         for _ in range(3):
@@ -259,7 +295,8 @@ def test_tied_tables_share_one_cache():
     rig = Rig(tables=[tbe.Table(23, 12, placement="cached")] * 2)
     first, second = rig.module.tables.values()
     second.weight = first.weight
-    rig.attach("SGD").run(call := rig.call([1, 1], [1, 1])).sum().backward()
+    trusting(rig).attach("SGD").run(call := rig.call([1, 1], [1, 1])).sum().backward()
+    rig.optimizer.step()
     assert stats(rig.module) == (1, 1, 0)
     assert_close(rig.run(call), [rig.tables["0"].weight[1] - 0.2] * 2)
     other = Rig().module.tables["a"]
@@ -301,7 +338,8 @@ def test_no_update_is_lost_when_new_memory_has_the_address_of_the_old():
         memory = weight.detach().numpy().copy()
         for _ in range(2):
             weight.data = torch.from_numpy(memory)  # as .half().float() does, if malloc reuses the block
-            rig.run(read(rig, 1, 2)).sum().backward()
+            trusting(rig).run(read(rig, 1, 2)).sum().backward()
+            rig.optimizer.step()
             rig.module.state_dict()
     assert_same_bits(*(rig.module.table_weights() for rig in rigs))
 
