@@ -125,7 +125,7 @@ def test_fbgemms_state_dict_and_rows_serve_its_numbers(theirs, layout):
     source = build(theirs, theirs, features=None, index_remapping=REMAPPING, **layout)
     bare, whole = (build(features=None, seed=1, **layout) for _ in range(2))
     with pytest.warns(UserWarning, match="leaves its rows out"):
-        bare.load_state_dict(source.state_dict())
+        assert bare.load_state_dict(source.state_dict(), strict=False).missing_keys == ["weights_host"]
     bare.assign_embedding_weights(source.split_embedding_weights())
     state = {**torch.nn.Sequential(source).state_dict(), "0.weights_host": source.weights_host}
     torch.nn.Sequential(whole).load_state_dict(state)
@@ -135,6 +135,16 @@ def test_fbgemms_state_dict_and_rows_serve_its_numbers(theirs, layout):
         module.embedding_inplace_update([0], [[3]], [padded])
         module.embedding_inplace_update_internal([0], [0], padded[0])
         torch.testing.assert_close(module(*batch), source(*batch), rtol=1e-4, atol=1e-4)
+
+
+def test_a_strict_load_of_a_state_dict_that_has_no_rows_is_refused(theirs):
+    source, module = build(theirs, theirs, features=None, index_remapping=REMAPPING), build(features=None, seed=1)
+    before = copy.deepcopy(module.state_dict())
+    with pytest.raises(errors.CheckpointError, match="leaves its rows out"):
+        module.load_state_dict(source.state_dict())
+    assert_same_bits(module.state_dict(), before)
+    with pytest.warns(UserWarning, match="leaves its rows out"), pytest.raises(RuntimeError, match=r"0\.weights_host"):
+        torch.nn.Sequential(module).load_state_dict(torch.nn.Sequential(source).state_dict())
 
 
 def test_a_state_dict_of_fbgemms_that_does_not_fit_or_lacks_its_pruning_is_refused_whole(theirs):

@@ -1,7 +1,7 @@
 """FBGEMM's inference module, over our quantised tables. Their rows are FBGEMM's bytes, without the padding."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -293,27 +293,39 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(Attributes, CacheMethods, nn.Modul
         """Rows come unpadded, or padded to this. FBGEMM's default on a GPU is taken everywhere."""
         return self._row_alignment or 16
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        if prefix + "weights_tys" in state_dict:
-            self._load_fbgemms({key: state_dict.pop(prefix + key) for key in saved.KEYS if prefix + key in state_dict})
-            state_dict.update(self._lookup.state_dict(prefix=f"{prefix}_lookup."))  # torch goes on to ask for these
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        """Takes our state dict or FBGEMM's. One of FBGEMM's that lacks the rows needs `strict=False`."""
+        if strict and "weights_tys" in state_dict and not saved.filled_buffers(state_dict):
+            self._read_fbgemms(state_dict)  # a misfit is the first thing to mend
+            raise saved.refusal(saved.NO_ROWS)
+        return super().load_state_dict(state_dict, strict, assign)
 
-    def _load_fbgemms(self, state: dict[str, Tensor]) -> None:
+    def _load_from_state_dict(
+        self, state: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing_keys: list[str], *rest: Any
+    ) -> None:
+        if prefix + "weights_tys" in state:
+            theirs = {key: state.pop(prefix + key) for key in saved.KEYS if prefix + key in state}
+            self._load_fbgemms(theirs)
+            if not saved.filled_buffers(
+                theirs
+            ):  # torch does not say whether a model's load is strict, and raises later
+                missing_keys.append(prefix + ("weights_host" if self.use_cpu else "weights_dev"))
+                warnings.warn(f"Only the pruning was loaded: {saved.NO_ROWS}.", stacklevel=2)
+            state.update(self._lookup.state_dict(prefix=f"{prefix}_lookup."))  # torch goes on to ask for these
+        super()._load_from_state_dict(state, prefix, metadata, strict, missing_keys, *rest)
+
+    def _read_fbgemms(self, state: Mapping[str, Tensor]) -> tuple[list[Tensor | None] | None, list[Tensor] | None]:
+        """The remappings and the rows, where the state dict has them."""
         tables, specs = self._tables(), self.embedding_specs
         if tables[0].weight.is_meta:
             raise saved.refusal("this module is on the meta device. Call move_to_device_with_cache first")
         saved.check_layout(state, specs, self.feature_table_map)
         own_ids = [table.spec.rows if table.spec.pruning else None for table in tables]
         remappings = saved.remappings(state, specs, self.feature_table_map, own_ids)
-        rows = saved.rows(state, specs, [table.spec.row_bytes for table in tables], self._row_alignment)
-        if rows is None:
-            warnings.warn(
-                "FBGEMM's inference module leaves its rows out of its state dict, so only the pruning is loaded. "
-                "Pass its split_embedding_weights() to assign_embedding_weights, or save its weights_host, weights_dev "
-                "and weights_uvm under those keys.",
-                stacklevel=2,
-            )
+        return remappings, saved.rows(state, specs, [table.spec.row_bytes for table in tables], self._row_alignment)
+
+    def _load_fbgemms(self, state: Mapping[str, Tensor]) -> None:
+        remappings, rows = self._read_fbgemms(state)
         if remappings is not None:
             self.set_index_remappings_array(remappings)
         if rows is not None:

@@ -22,6 +22,11 @@ KEYS = """
 """.split()
 _BUFFER_OF = {EmbeddingLocation.DEVICE: "weights_dev", EmbeddingLocation.HOST: "weights_host"}  # or "weights_uvm"
 _CACHE_LINE = 128
+NO_ROWS = (
+    "FBGEMM's inference module leaves its rows out of its state dict. Add its weights_host, weights_dev and "
+    "weights_uvm under those keys, or load with strict=False and pass its split_embedding_weights() to "
+    "assign_embedding_weights"
+)
 
 
 def check_layout(state: Mapping[str, Tensor], specs: Sequence[Any], feature_table_map: Sequence[int]) -> None:
@@ -54,12 +59,16 @@ def remappings(
     return None
 
 
+def filled_buffers(state: Mapping[str, Tensor]) -> list[str]:
+    """The keys that hold rows."""
+    return [key for key in (*_BUFFER_OF.values(), "weights_uvm") if key in state and state[key].numel()]
+
+
 def rows(
     state: Mapping[str, Tensor], specs: Sequence[Any], sizes: Sequence[int], alignment: int | None
 ) -> list[Tensor] | None:
     """Each table's rows, of `sizes` bytes without their padding, if the state dict has them."""
-    filled = [key for key in (*_BUFFER_OF.values(), "weights_uvm") if key in state and state[key].numel()]
-    if not filled:
+    if not (filled := filled_buffers(state)):
         return None
     found = {}
     keys = [filled[0] if len(filled) == 1 else _BUFFER_OF.get(spec[4], "weights_uvm") for spec in specs]
