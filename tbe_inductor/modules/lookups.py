@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from .._compat.symbolic import may_be_tracing
 from ..errors import ArgumentTypeError, ShapeError
-from ..meta import Batch, bags_per_feature
+from ..meta import Batch, bags_per_feature, check_ids
+from . import symbolic
 from .base import Lookup
 from .packing import pack
 
@@ -37,7 +39,6 @@ class EmbeddingBags(Lookup):
         indices: Tensor,
         offsets: Tensor,
         per_sample_weights: Tensor | None = None,
-        *,
         batch_sizes: BatchSizes | None = None,
         feature_requires_grad: Sequence[bool] | Tensor | None = None,
     ) -> Tensor:
@@ -50,6 +51,9 @@ class EmbeddingBags(Lookup):
             batch_sizes: `[T][ranks]` numbers of bags, where features differ in them.
             feature_requires_grad: `[T]` flags. The per-sample weights of a feature flagged 0 get a zero gradient.
         """
+        if may_be_tracing() and (tracer := symbolic.tracer_of(self, indices, offsets, per_sample_weights, batch_sizes)):
+            arguments = indices, offsets, per_sample_weights, batch_sizes, feature_requires_grad
+            return symbolic.record(tracer, "_own_forward", self, *arguments)
         batch = Batch(indices, offsets, None, self._flatten(batch_sizes))
         if feature_requires_grad is not None and len(feature_requires_grad) != len(self._dims):
             raise ShapeError(
@@ -60,6 +64,8 @@ class EmbeddingBags(Lookup):
             if not isinstance(per_sample_weights, Tensor) or not per_sample_weights.is_floating_point():
                 found = per_sample_weights.dtype if isinstance(per_sample_weights, Tensor) else type(per_sample_weights)
                 raise ArgumentTypeError(f"per_sample_weights must be a floating-point tensor, not {found}.")
+            if per_sample_weights.dtype != torch.float32 or feature_requires_grad is not None:
+                _check_before_copying(per_sample_weights)
             weights = per_sample_weights.float()
             if feature_requires_grad is not None:
                 weights = self._detach_features(weights, batch, feature_requires_grad)
@@ -80,9 +86,13 @@ class EmbeddingBags(Lookup):
 
     def split(self, output: Tensor) -> dict[str, Tensor]:
         """A `[B, dim]` view of `output` for each feature."""
+        if isinstance(output, fx.Proxy):
+            return symbolic.record(output.tracer, "_own_split", self, output)
         if output.dim() != 2 or output.shape[1] != sum(self._dims):
             raise ShapeError(f"split() takes this module's output, [B, {sum(self._dims)}], not {tuple(output.shape)}.")
         return dict(zip(self._feature_names, output.split(list(self._dims), dim=1), strict=True))
+
+    _own_forward, _own_split = forward, split  # what a traced graph calls, whatever a subclass overrides
 
     def _flatten(self, batch_sizes: BatchSizes | None) -> list[int] | None:
         if batch_sizes is None:
@@ -125,4 +135,13 @@ class Embeddings(Lookup):
 
     def forward(self, indices: Tensor, offsets: Tensor, per_sample_weights: None = None) -> Tensor:
         """Returns `[N, dim]`: the row of each id. `offsets` says which feature an id belongs to."""
+        if may_be_tracing() and (tracer := symbolic.tracer_of(self, indices, offsets)):
+            return symbolic.record(tracer, "_own_forward", self, indices, offsets, per_sample_weights)
         return self._look_up(Batch(indices, offsets, per_sample_weights, None))
+
+    _own_forward = forward
+
+
+def _check_before_copying(per_sample_weights: Tensor) -> None:
+    if not torch.compiler.is_compiling():  # a graph has the lookup's own check
+        check_ids(per_sample_weights.numel(), bool)

@@ -1,23 +1,31 @@
 """From named features to the flat layout that the ops take."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ..errors import ArgumentTypeError, OffsetsError, ShapeError
+from ..errors import ArgumentTypeError, OffsetsError, ShapeError, UsageError
+from ..meta import check_bags, check_ids
 from ..spec import INDEX_DTYPES
 
 
 def pack(names: Sequence[str], features: Any, bag_counts: Sequence[int] | None) -> Any:
     """`(indices, offsets)`, and after them the per-sample weights if `features` is a KeyedJaggedTensor with some."""
+    if isinstance(features, fx.Proxy):
+        _refuse_proxy()
     if isinstance(features, Mapping):
         return _pack_pairs(names, features, bag_counts)
     if not hasattr(features, "length_per_key"):  # by which it is known without importing TorchRec
         raise ArgumentTypeError(
             f"pack() takes a dict from feature name to (ids, lengths), or a KeyedJaggedTensor, not {type(features)}."
+        )
+    if bag_counts is None and features.inverse_indices_or_none() is not None:
+        raise ShapeError(
+            "This KeyedJaggedTensor has inverse indices, so its bags are not its samples. Pass batch_sizes to pack() "
+            "and to the module, and apply the indices to the output."
         )
     keys = list(features.keys())
     if odd := [name for name in names if keys.count(name) != 1]:
@@ -35,9 +43,13 @@ def _pack_pairs(
     if set(features) != set(names):
         raise ShapeError(f"pack() got the features {list(features)}, but the module's are {list(names)}.")
 
+    pairs = [_check_feature(name, features[name]) for name in names]
+    if not torch.compiler.is_compiling():  # before anything is read or allocated. A graph leaves it to its lookup.
+        check_ids(sum(ids.shape[0] for ids, _ in pairs), bool)
+        check_bags(sum(lengths.shape[0] for _, lengths in pairs), bool)
+
     all_ids, ends, start = [], [], 0
-    for t, name in enumerate(names):
-        ids, lengths = _check_feature(name, features[name])
+    for t, (name, (ids, lengths)) in enumerate(zip(names, pairs, strict=True)):
         bags, expected = lengths.shape[0], features[names[0]][1].shape[0]
         if bag_counts is None and bags != expected:
             raise ShapeError(
@@ -55,7 +67,13 @@ def _pack_pairs(
     return torch.cat(all_ids), torch.cat([ends[0].new_zeros(1), *ends])
 
 
+def _refuse_proxy() -> NoReturn:
+    raise UsageError("torch.fx.symbolic_trace cannot follow pack(). Pack the batch outside the traced module.")
+
+
 def _check_feature(name: str, value: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    if any(isinstance(x, fx.Proxy) for x in (value if isinstance(value, tuple | list) else [value])):
+        _refuse_proxy()
     if not isinstance(value, tuple | list) or len(value) != 2 or not all(isinstance(x, Tensor) for x in value):
         raise ArgumentTypeError(f"Feature {name!r} must be a pair of tensors, (ids, lengths).")
     for part, tensor in zip(("ids", "lengths"), value, strict=True):
