@@ -21,6 +21,7 @@ class Table(NamedTuple):
     handle: fx.Node | None = None  # these two if a fused optimizer trains it
     owner: str = ""
     row_map: fx.Node | None = None
+    bounds_check: str = "error"
 
 
 class Factor(NamedTuple):
@@ -143,7 +144,9 @@ def _ours(node: fx.Node, ids: Any, offsets: Any, scales: Any, last: bool, text: 
     call = _Call(ids, weight, offsets, mode=mode, per_sample_weights=scales, include_last_offset=last)
     if reason := _unsupported_arguments(call, [node]):
         return Skipped(weight, reason)
-    return _feature(Table(weight, spec.tables[0], spec.sparse, *table[1:]), call, [node])
+    return _feature(
+        Table(weight, spec.tables[0], spec.sparse, *table[1:])._replace(bounds_check=spec.bounds_check), call, [node]
+    )
 
 
 def _feature(table: Table, call: _Call, chain: list[fx.Node]) -> Feature:

@@ -51,10 +51,12 @@ def pieces(join: fx.Node) -> tuple[list[fx.Node], int]:
 
 
 def lookups(batch: list[Feature], effects: Effects, has_size: Callable[[Any], bool]) -> list[Lookup]:
-    """One, unless features differ in their kind of gradient, or fill `cat`s with different numbers of bags."""
+    """One, unless features differ in their gradient's kind or their bounds check, or fill `cat`s of unequal bags."""
     wanted = [f.table.sparse for f in batch if gets_ordinary_gradient(f)] or [False]
     sparse = _grouped(batch, lambda f: f.table.sparse if gets_ordinary_gradient(f) else wanted[0])
-    return [lookup for features in sparse for lookup in _arrange(features, _runs(features, effects, has_size))]
+    checks = [feature.table.bounds_check for feature in batch]
+    groups = [group for own in sparse for group in _grouped(own, lambda f: checks.index(f.table.bounds_check))]
+    return [lookup for features in groups for lookup in _arrange(features, _runs(features, effects, has_size))]
 
 
 def gets_ordinary_gradient(feature: Feature) -> bool:

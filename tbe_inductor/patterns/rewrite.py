@@ -65,7 +65,7 @@ class Rewriter:
             tuple(feature_specs),
             pooled=True,
             output_dtype=nodes.example(features[0].result).dtype,
-            bounds_check="error",
+            bounds_check=features[0].table.bounds_check,
             sparse=any(f.table.sparse and gets_ordinary_gradient(f) for f in features),
             stock=True,
         )

@@ -19,6 +19,7 @@ from ..ops import decoding
 from ..spec import FLOAT_DTYPES, FORMATS, Spec, check_choice
 from . import formats
 from .lookups import QuantizedEmbeddingBags, QuantizedEmbeddings, QuantizedLookup
+from .references import replacements, tie_floats
 from .sources import Source, by_weight, find_sources, float_lookups
 from .stock import stand_in
 from .table import Loss, QuantizedTable
@@ -37,6 +38,7 @@ def quantize(
     placement: str | Mapping[str, str] | None = None,
     cache: float = 0.2,
     cache_policy: str = "lru",
+    bounds_check: str | None = None,
 ) -> Any:
     """Returns a copy of `module` for inference, in eval mode, whose tables are quantised. It is called the same way.
 
@@ -48,6 +50,7 @@ def quantize(
         output_dtype: float32, float16, bfloat16, or uint8 for 8-bit codes followed by a float32 scale and bias.
         placement: "device", "host" or "cached", or a dict of them. By default a table is placed as its original is.
         cache, cache_policy: As for `EmbeddingBags`. The fraction is one of the rows that are kept.
+        bounds_check: As for `EmbeddingBags`. By default our modules keep their own, and stock tables raise.
     """
     sources = find_sources(module)
     for _, lookup in float_lookups(module):
@@ -58,6 +61,8 @@ def quantize(
             )
     check(module)
     check_choice("output_dtype", output_dtype, (*FLOAT_DTYPES, torch.uint8))
+    if bounds_check is not None:
+        check_choice("bounds_check", bounds_check, ("error", "warn", "ignore"))
     dtypes = by_weight("dtype", dtype if isinstance(dtype, Mapping) else {s.name: dtype for s in sources}, sources)
     masks = by_weight("keep", {} if keep is None else keep, sources)
     everywhere = {source.name: placement for source in sources if placement is not None}
@@ -73,7 +78,7 @@ def quantize(
         if id(source.weight) in masks:
             _check_mask(source, masks[id(source.weight)])
 
-    return _copy_over(module, sources, _convert_all(sources, dtypes, masks), output_dtype)
+    return _copy_over(module, sources, _convert_all(sources, dtypes, masks), output_dtype, bounds_check)
 
 
 def _convert_all(sources: list[Source], dtypes: Mapping[int, str], masks: Mapping[int, Tensor]) -> list[QuantizedTable]:
@@ -94,21 +99,27 @@ def _convert_all(sources: list[Source], dtypes: Mapping[int, str], masks: Mappin
 
 
 def _copy_over(
-    module: nn.Module, sources: list[Source], tables: list[QuantizedTable], output_dtype: torch.dtype
+    module: nn.Module,
+    sources: list[Source],
+    tables: list[QuantizedTable],
+    output_dtype: torch.dtype,
+    bounds_check: str | None,
 ) -> Any:
     """A copy of `module` that has `tables` in place of `sources`."""
     # deepcopy takes what its memo has for an object in place of a copy, so no float table is copied.
     memo: dict[int, Any] = {id(source.module): table for source, table in zip(sources, tables, strict=True)}
+    memo.update(replacements(module, sources, tables))
     for _, lookup in float_lookups(module):
-        memo[id(lookup)] = _over(lookup, memo, output_dtype)
+        memo[id(lookup)] = _over(lookup, memo, output_dtype, bounds_check)
     for source in sources:
         trained = StockTable(source.module, source.name) if isinstance(source.module, Stock) else source.module
         if trained.owner:  # a model may hold its optimizer, and that the float tables
             memo[id(trained.owner.optimizer)] = None
     for source in sources:
         if isinstance(source.module, Stock):
-            stand_in(source.module, memo[id(source.module)], output_dtype, memo)
+            stand_in(source.module, memo[id(source.module)], output_dtype, bounds_check or "error", memo)
     served = copy.deepcopy(module, memo).eval()
+    tie_floats(module, sources, tables, memo)
     for method in (table_weights, update_rows, cache_stats):
         if not hasattr(served, method.__name__):
             setattr(served, method.__name__, functools.partial(method, served))
@@ -153,14 +164,16 @@ def _convert(source: Source, keep: Tensor | None, progress: tqdm) -> QuantizedTa
     return table
 
 
-def _over(lookup: Lookup, memo: Mapping[int, Any], output_dtype: torch.dtype) -> QuantizedLookup:
+def _over(
+    lookup: Lookup, memo: Mapping[int, Any], output_dtype: torch.dtype, bounds_check: str | None
+) -> QuantizedLookup:
     """`lookup`, over the tables that `memo` has for its own."""
     spec = Spec.parse(lookup._spec_text)
     served = (QuantizedEmbeddingBags if spec.pooled else QuantizedEmbeddings)(
         [memo[id(table)] for table in _compat.submodules(lookup.tables).values()],
         features={name: spec.tables[table].name for name, table in spec.features},
         output_dtype=output_dtype,
-        bounds_check=spec.bounds_check,
+        bounds_check=bounds_check or spec.bounds_check,
     )
     _compat.copy_forward_hooks(lookup, served)
     return served

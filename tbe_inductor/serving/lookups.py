@@ -1,6 +1,5 @@
 """The pooled and the unpooled lookup module over quantised tables."""
 
-import dataclasses
 import operator
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
@@ -15,10 +14,10 @@ from ..meta import Batch
 from ..modules import EmbeddingBags, Embeddings
 from ..modules.base import Lookup, check_tensors, resolve_features
 from ..modules.table import NamedTables
-from ..ops import autograd
+from ..ops import autograd, reference
 from ..spec import Spec
 from . import checkpoint
-from .table import QuantizedTable
+from .table import QuantizedTable, Reader
 
 
 class QuantizedTables(NamedTables):
@@ -27,10 +26,8 @@ class QuantizedTables(NamedTables):
     _dicts = SimpleNamespace()
 
     def _index(self) -> None:
-        tables = _compat.submodules(self).values()
-        pruned = [_compat.own_buffers(table) for table in tables if table.spec.pruning]
         # torch.export would replace a list with a copy that holds its fake tensors.
-        self._dicts = SimpleNamespace(all=list(map(_compat.own_buffers, tables)), pruned=pruned)
+        self._dicts = SimpleNamespace(all=list(map(_compat.own_buffers, _compat.submodules(self).values())))
 
     def _weights(self) -> list[Tensor]:
         if torch.compiler.is_compiling():
@@ -40,13 +37,13 @@ class QuantizedTables(NamedTables):
     def _row_maps(self) -> list[Tensor]:
         if torch.compiler.is_compiling():
             return [table.row_map for table in _compat.submodules(self).values() if table.row_map is not None]
-        return list(map(operator.itemgetter("row_map"), self._dicts.pruned))
+        return [own["row_map"] for own in self._dicts.all if own["row_map"] is not None]
 
     def __setitem__(self, name: str, table: nn.Module) -> None:
         raise ConfigError(f"Table {name!r} cannot be replaced. Load the new table's state dict into it.")
 
 
-class QuantizedLookup(Lookup):
+class QuantizedLookup(Reader, Lookup):
     def __init__(
         self,
         tables: Sequence[QuantizedTable],
@@ -63,7 +60,7 @@ class QuantizedLookup(Lookup):
         feature_specs = resolve_features(features, list(named))
         self._describe(Spec(specs, feature_specs, self._pooled, output_dtype, bounds_check, False))
         self.tables: Any = QuantizedTables(named)
-        self._follow_tables()
+        self.tables._index()
 
     def table_weights(self) -> list[Tensor]:
         """A float32 `[rows, dim]` copy of each table, with zeros for pruned rows."""
@@ -80,25 +77,20 @@ class QuantizedLookup(Lookup):
         tables = _compat.submodules(self)["tables"]
         weights, row_maps = tables._weights(), tables._row_maps()
         if torch.compiler.is_compiling() or not _compat.is_plain_call(*batch[:3], *row_maps, tables=weights):
+            if reference.is_wanted():
+                return reference.lookup(Spec.parse(self._spec_text), batch, weights, row_maps)
             return torch.ops.tbe_inductor.lookup.default(*batch, self._spec_text, weights, row_maps=row_maps or None)
         return autograd.lookup(Spec.parse(self._spec_text), batch, weights, row_maps=row_maps, direct=True)
 
     def _tables(self) -> dict[str, QuantizedTable]:
         return _compat.submodules(self.tables)
 
-    def _follow_tables(self) -> None:
-        self.tables._index()
-        for table in self._tables().values():
-            table.readers.add(self)
-
-    def _tables_changed(self) -> None:
-        specs = tuple(table.spec for table in self._tables().values())
-        self._describe(dataclasses.replace(Spec.parse(self._spec_text), tables=specs))
-        self.tables._index()
+    def _table_texts(self) -> tuple[str, ...]:
+        return tuple([table._text for table in _compat.submodules(_compat.submodules(self)["tables"]).values()])
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._follow_tables()
+        self.tables._index()
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         destination.update({prefix + key: value for key, value in checkpoint.version().items()})

@@ -22,7 +22,7 @@ def report(model: nn.Module) -> Report:
     The result prints as a table. It is a dict from each table's name to a named tuple.
 
     Returns:
-        bytes_before, bytes_after: The table's size. The second includes the map of a pruned table.
+        bytes_before, bytes_after: The table's size. The second includes a row map, and a tied layer's float copy.
         kept_rows: How many rows are stored.
         max_error: The largest error of any element of those rows.
         relative_error: The L2 norm of their errors, over that of the rows.

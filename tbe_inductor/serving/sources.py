@@ -44,7 +44,8 @@ def find_sources(model: nn.Module) -> list[Source]:
         modules, specs = _compat.submodules(lookup.tables).values(), Spec.parse(lookup._spec_text).tables
         for module, spec in zip(modules, specs, strict=True):
             module.write_back()
-            sources.append(Source(table_name(path, spec.name), module, spec, module.weight, module.device))
+            weight = module.current_weight()  # under `prune`, `weight` is as it was before the last step
+            sources.append(Source(table_name(path, spec.name), module, spec, weight, module.device))
     for path, module in model.named_modules():
         if isinstance(module, Stock) and not isinstance(module, QuantizedStock):
             name, weight = path or "0", module.weight

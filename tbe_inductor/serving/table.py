@@ -1,18 +1,22 @@
 """One quantised table."""
 
+import functools
+import json
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..errors import ArgumentTypeError, IdError, QuantizationError, ShapeError
 from ..memory import empty_table
 from ..modules.placement import PlacedTable
 from ..ops import decoding
 from ..runtime import bounds, cache
-from ..spec import FORMATS, INDEX_DTYPES, TableSpec, check_choice
+from ..spec import FORMATS, INDEX_DTYPES, Spec, TableSpec, check_choice
 from . import checkpoint, formats, pruning
 
 _CHUNK = 1 << 20  # elements that are converted at a time
@@ -43,24 +47,31 @@ class QuantizedTable(PlacedTable):
 
     row_map: Tensor | None
     loss: Loss | None = None  # known to the table that `quantize` made
+    # For each layer that keeps the rows as floats, its dict of Parameters and the key there. Export would copy a list.
+    tied_floats = SimpleNamespace(places=())
 
     def __init__(self, spec: TableSpec, device: torch.device | str | None = None, remapping: Tensor | None = None):
         super().__init__(spec.placement, device)
         check_choice(f"Table {spec.name!r}: dtype", spec.format, FORMATS)
         self.spec = spec
-        self.readers: weakref.WeakSet[Any] = weakref.WeakSet()  # each has a `_tables_changed` method
         self._ties = _Ties([self])
         self.register_buffer("weight", torch.empty(0, device=self._home()))
         self.register_buffer("row_map", None)
         row_map, rows = (None, spec.rows) if remapping is None else self._map_of(remapping)
         self.adopt(self._allocate(rows).zero_(), row_map)
 
+    @property
+    def spec(self) -> TableSpec:
+        return self._spec
+
+    @spec.setter
+    def spec(self, spec: TableSpec) -> None:
+        self._spec, self._text = spec, _text_of(spec)
+
     def adopt(self, weight: Tensor, row_map: Tensor | None) -> None:
         """Makes these tensors the table's buffers, with no copy and no check. `load_rows` does both."""
         self.weight, self.row_map = weight, row_map
         self.spec = self.spec._replace(pruning=pruning.kind_of(row_map))
-        for reader in self.readers:
-            reader._tables_changed()
 
     def tied(self, spec: TableSpec) -> "QuantizedTable":
         """A second table that shares these rows, as tied weights do, with the name, pooling and padding of `spec`."""
@@ -89,6 +100,15 @@ class QuantizedTable(PlacedTable):
             values[ids[kept]] = decoding.decode(self.spec, self.weight[rows[kept]])
         return values
 
+    def decode_with_warning(self) -> Tensor:
+        """For a model that reads the float rows themselves."""
+        warnings.warn(
+            f"Reading the weight of table {self.spec.name!r} decodes all of it, each time, into a copy. To change "
+            "rows, call update_rows.",
+            stacklevel=3,
+        )
+        return self.decode()
+
     @torch.inference_mode()  # the only mode that can write to a table that was loaded or moved in it
     def update_rows(self, ids: Tensor, values: Tensor) -> None:
         """Overwrites the rows of `ids` with float `values`. An id that is repeated takes its last value."""
@@ -109,6 +129,9 @@ class QuantizedTable(PlacedTable):
         _refuse_ids(ids, pruned, f"that row of {name} was pruned. Leave it out, or quantise again and keep it")
         formats.check_range(self.spec, values, ids)
         self._overwrite(stored, formats.encode(self.spec, values))
+        for parameters, key in self.tied_floats.places:
+            rows_there, last = _last_of_each(ids)
+            parameters[key][rows_there.to(parameters[key].device)] = values[last].to(parameters[key])
 
     @torch.inference_mode()
     def load_rows(self, rows: Tensor, layout: str = "fbgemm") -> None:
@@ -171,10 +194,9 @@ class QuantizedTable(PlacedTable):
         return decoding.stored_rows(self.spec, self.row_map, ids.to(self.row_map.device)).to(ids.device)
 
     def _overwrite(self, stored: Tensor, rows: Tensor) -> None:
-        """Writes `rows` at the positions `stored`. Two writes of one row could interleave, so only the last is made."""
-        stored, order = stored.sort(stable=True)
-        last = stored.diff(append=stored.new_full((1,), -1)) != 0
-        cache.overwrite(self.weight, stored[last], rows[order[last]])
+        """Writes `rows` at the positions `stored`."""
+        stored, last = _last_of_each(stored)
+        cache.overwrite(self.weight, stored, rows[last])
 
     @torch.inference_mode(False)
     def _allocate(self, rows: int) -> Tensor:
@@ -224,11 +246,61 @@ class QuantizedTable(PlacedTable):
         return None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in super().__getstate__().items() if key != "readers"}
+        state = {key: value for key, value in super().__getstate__().items() if key not in ("_spec", "_text")}
+        return {**state, "spec": self.spec}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({**state, "readers": weakref.WeakSet()})
+        super().__setstate__(state)
+        self.spec = vars(self).pop("spec")
         self._ties.add(self)
+
+
+class Reader(nn.Module):
+    """A module that looks quantised tables up. Its spec is put together at each call, from what they are then.
+
+    That is done on the text, since Dynamo follows a join of strings, and guards on each of them.
+    """
+
+    _around: tuple[str, str]  # what stands before the tables in the text, and after them
+
+    def _table_texts(self) -> tuple[str, ...]:
+        raise NotImplementedError
+
+    @property
+    def _spec_text(self) -> str:
+        return (_join if torch.compiler.is_compiling() else _joined)(self._around, self._table_texts())
+
+    @_spec_text.setter
+    def _spec_text(self, text: str) -> None:
+        spec = Spec.parse(text)
+        before, _, after = spec.text.partition(",".join(map(_text_of, spec.tables)))
+        self._around = before, after
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {key: value for key, value in super().__getstate__().items() if key != "_around"}
+        return {**state, "_spec_text": self._spec_text}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._spec_text = vars(self).pop("_spec_text")
+
+
+def _text_of(spec: TableSpec) -> str:
+    return json.dumps(spec, separators=(",", ":"))
+
+
+def _join(around: tuple[str, str], tables: tuple[str, ...]) -> str:
+    return around[0] + ",".join(tables) + around[1]
+
+
+_joined = functools.lru_cache(maxsize=4096)(_join)  # one object for each text, which is then hashed only once
+
+
+def _last_of_each(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The distinct rows, and where each stands last. Two writes of one row could interleave."""
+    rows, order = rows.sort(stable=True)
+    last = rows.diff(append=rows.new_full((1,), -1)) != 0
+    return rows[last], order[last]
 
 
 def _describe(value: object) -> object:

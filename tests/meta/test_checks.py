@@ -2,6 +2,8 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import tbe_inductor as tbe
 from tbe_inductor import errors
@@ -31,6 +33,32 @@ def test_a_batch_size_that_does_not_fit_is_refused():
 def test_too_many_ids_are_refused_before_anything_is_allocated():
     with pytest.raises(errors.ShapeError, match="2147483648 ids, and the limit is 2147483647"):
         Rig().module(huge(2**31), huge(4))
+
+
+@pytest.mark.parametrize(
+    ("call", "what"),
+    [
+        (lambda bags: bags(huge(0), huge(2**31)), "offsets"),
+        (lambda bags: bags(huge(2**31), huge(2), torch.ones(1).half().expand(2**31)), "ids"),
+        (lambda bags: bags.pack({"0": (huge(2**31), torch.tensor([2**31]))}), "ids"),
+        (lambda bags: bags.pack({"0": (huge(0), huge(2**31 - 1))}), "offsets"),
+        (lambda _: tbe.quantize(torch.nn.EmbeddingBag(2, 4096), "fp16")(huge(1), huge(2**31)), "offsets"),
+    ],
+)
+def test_too_large_a_batch_is_refused_before_it_is_copied(call, what):
+    bags = tbe.EmbeddingBags([tbe.Table(2, 4096)])
+    refusal = pytest.raises(errors.ShapeError, match=f"2147483648 {what}, and the limit is 2147483647")
+    with NoLargeTensor(), refusal:
+        call(bags)
+
+
+class NoLargeTensor(TorchDispatchMode):
+    """Fails where the machine might otherwise run out of memory."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        sizes = [leaf.numel() for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
+        assert op.namespace == "tbe_inductor" or max(sizes, default=0) < 2**30, op
+        return op(*args, **kwargs or {})
 
 
 def test_unbacked_sizes_pass_without_a_guard():

@@ -68,6 +68,20 @@ def test_a_copy_is_saved_and_opened_with_its_pruning():
         assert_close(clone.table_weights(), served.table_weights())
 
 
+def test_a_graph_follows_a_load_that_changes_the_pruning():
+    model = nn.ModuleDict({"ours": tbe.Embeddings([tbe.Table(9, 3)]), "stock": nn.Embedding(9, 3)})
+    served, ids = tbe.quantize(model, "int8"), torch.arange(9)
+
+    def look_up():
+        return torch.stack([served.ours(ids, torch.tensor([0, 9])), served.stock(ids)]).any(2)
+
+    compiled = torch.compile(look_up, backend="eager", fullgraph=True, dynamic=True)
+    for keep in (ids >= 0, KEEP[:9], ids == 4):
+        masks = {} if keep.all() else {"ours.tables.0": keep, "stock": keep}
+        served.load_state_dict(tbe.quantize(model, "int8", keep=masks).state_dict())
+        assert compiled().tolist() == look_up().tolist() == [keep.tolist()] * 2
+
+
 def test_what_is_not_served_fast_says_so():
     model = nn.ModuleDict({"top": nn.EmbeddingBag(9, 3, mode="max"), "rows": nn.Embedding(9, 3)})
     with pytest.warns(UserWarning, match="'top' has mode=\"max\".*stays as it is"):
