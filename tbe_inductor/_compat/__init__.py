@@ -28,7 +28,7 @@ check_torch_version(torch.__version__)
 from torch._decomp import get_decompositions
 from torch._dynamo import convert_frame
 from torch._inductor import config, cpp_builder
-from torch._inductor.codecache import CppPythonBindingsCodeCache, PyCodeCache
+from torch._inductor.codecache import PyCodeCache
 from torch._inductor.exc import CppCompileError, InvalidCxxCompiler
 from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.autograd import forward_ad
@@ -59,7 +59,6 @@ below_autograd = torch._C._AutoDispatchBelowAutograd
 empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 dict_version = torch._C._dynamo.guards.dict_version  # changes with the dict, and no other dict has the same
 find_cpp_compiler = cpp_builder.get_cpp_compiler
-load_cpp = CppPythonBindingsCodeCache.load_pybinding
 load_python = PyCodeCache.load
 
 

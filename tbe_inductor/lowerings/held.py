@@ -119,9 +119,8 @@ def _uses(graph: fx.Graph) -> dict[fx.Node, str]:
     groups: dict[fx.Node, set[fx.Node]] = {}  # of the gradients that are summed, or copies of one another
     for node in graph.nodes:
         sources = _sources(node)
-        if (
-            node.target is operator.getitem and node.all_input_nodes[0].target is held.table_grads
-        ) or node.target is held.earlier:
+        is_made = node.target is operator.getitem and node.all_input_nodes[0].target is held.table_grads
+        if is_made or node.target is held.earlier:
             groups[node] = {node}
         elif sources and all(source in groups for source in sources):
             merged = {node}.union(*(groups[source] for source in sources))

@@ -21,6 +21,7 @@ from ..errors import ConfigError
 from ..ops.owners import Owner
 from ..ops.stock import look_up
 from ..runtime import bounds
+from ..runtime.loader import unsupported_device
 from ..spec import FLOAT_DTYPES, INDEX_DTYPES, MAX_DIM, FeatureSpec, Spec, TableSpec
 
 Stock = nn.Embedding | nn.EmbeddingBag
@@ -237,7 +238,7 @@ def _is_ordinary(input: Any) -> bool:
 
 @torch.compiler.assume_constant_result
 def _has_kernels(device: torch.device) -> bool:
-    return device.type in ("cpu", "cuda")
+    return not unsupported_device(device)
 
 
 # Takes the ids, offsets, per-sample weights and `include_last_offset` of one table's lookup.

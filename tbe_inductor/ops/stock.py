@@ -9,11 +9,11 @@ from torch import Tensor
 from .. import _compat, launch
 from ..errors import ArgumentTypeError, ShapeError
 from ..meta import Batch
-from ..meta.checks import known
+from ..meta.checks import check_bags, known
 from ..runtime import bounds
 from ..runtime.launcher import launcher_for
 from ..spec import INDEX_DTYPES, MAX_IDS, Spec, dtype_name
-from . import autograd, library
+from . import autograd, library, reference
 
 _unsafe_view = torch.ops.aten._unsafe_view.default
 
@@ -72,6 +72,8 @@ def _look_up(
     row_maps = None if row_map is None else [row_map]
     if direct:
         output = autograd.lookup(spec, batch, [weight], owner, row_maps, direct=True)
+    elif reference.is_wanted():
+        output = reference.lookup(spec, batch, [weight], row_maps or ())
     else:
         output = library.lookup(*batch, spec_text, [weight], None, owner, None, row_maps)
     # No view, which could not be detached in place.
@@ -93,6 +95,8 @@ def _check(spec: Spec, input: Tensor, offsets: Tensor | None, per_sample_weights
         raise ArgumentTypeError(f"{table} takes int32 or int64 offsets, not {dtype_name(offsets.dtype)}.")
     if known(input.numel() > MAX_IDS):  # before offsets are made for them
         raise ShapeError(f"{table} got {input.numel()} ids, and the limit is {MAX_IDS}. Split the batch.")
+    if spec.pooled:
+        check_bags(input.shape[0] if offsets is None else offsets.shape[0] - 1)
     if per_sample_weights is None:
         return
     if spec.tables[0].pooling != "sum" or not per_sample_weights.is_floating_point():
@@ -121,5 +125,7 @@ def look_up(input: Tensor, offsets: Tensor | None, per_sample_weights: Tensor | 
         if not isinstance(tensor, Tensor) and (tensor is not None or name == "input"):
             raise ArgumentTypeError(f"{name} must be a tensor, not {type(tensor).__name__}.")
     if torch.compiler.is_compiling() or not _compat.is_plain_call(input, offsets, per_sample_weights, rest[2]):
+        if reference.is_wanted():
+            return _look_up(input, offsets, per_sample_weights, *rest)
         return torch.ops.tbe_inductor.stock_lookup.default(input, offsets, per_sample_weights, *rest)
     return _look_up(input, offsets, per_sample_weights, *rest, direct=True)  # type: ignore[misc]

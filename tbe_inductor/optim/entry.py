@@ -12,6 +12,7 @@ from ..errors import ArgumentTypeError, ConfigError
 from ..memory import gather_pages
 from ..modules.stock import StockTable, unsupported
 from ..ops import held, owners
+from ..runtime.loader import unsupported_device
 from ..spec import check_choice
 from . import companions, exchange, formulas, optimized, slow
 from .discovery import AnyTable, by_weight, excluded_tables, find_tables, module_of
@@ -97,6 +98,8 @@ def _obstacle(table: AnyTable) -> str:
         return "its weight is computed"
     if type(table.weight) is not nn.Parameter:
         return f"its weight is a {type(table.weight).__name__}"
+    if reason := unsupported_device(table.weight.device):
+        return reason
     if isinstance(table, StockTable):
         return ((reason := unsupported(table.module)) and f"it has {reason}") or ""
     return "" if table.placement == "device" else f"it has placement={table.placement!r}, which only tbe.optim fuses"

@@ -15,6 +15,7 @@ from ..ops import held, owners
 from ..ops.training import TracedStep
 from ..runtime.commit import Commit, assignment, restoring, uninterruptible
 from ..runtime.handles import named_by
+from ..runtime.loader import unsupported_device
 from ..spec import TableSpec
 from ..templates import RowType, Sweep
 from . import formulas, slow, stepping, traced
@@ -60,8 +61,8 @@ class TorchEngine(Engine):
         """What keeps the kernels from stepping this table, whatever its gradient."""
         if weight.dtype != torch.float32:
             return f"it is {weight.dtype}, in which torch also keeps its state"
-        if weight.device.type not in ("cpu", "cuda") or not weight.is_contiguous():
-            return f"it is on {weight.device}, or is not contiguous"
+        if reason := unsupported_device(weight.device) or ("" if weight.is_contiguous() else "it is not contiguous"):
+            return reason
         if group.get("differentiable") or any(isinstance(beta, Tensor) for beta in group.get("betas", ())):
             return "its group is differentiable, or has tensors for betas"
         if group.get("capturable"):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from ..runtime.loader import unsupported_device
 from ..spec import FLOAT_DTYPES, INDEX_DTYPES, MAX_DIM, MAX_ROWS, Spec, TableSpec
 from . import nodes
 
@@ -20,6 +21,7 @@ class Table(NamedTuple):
     sparse: bool = False
     owner: str = ""  # its owner's text, if an optimizer of ours trains it
     row_map: fx.Node | None = None
+    bounds_check: str = "error"
 
 
 class Factor(NamedTuple):
@@ -142,7 +144,9 @@ def _ours(node: fx.Node, ids: Any, offsets: Any, scales: Any, last: bool, text: 
     call = _Call(ids, weight, offsets, mode=mode, per_sample_weights=scales, include_last_offset=last)
     if reason := _unsupported_arguments(call, [node]):
         return Skipped(weight, reason)
-    return _feature(Table(weight, spec.tables[0], spec.sparse, *table[2:]), call, [node])
+    return _feature(
+        Table(weight, spec.tables[0], spec.sparse, *table[2:])._replace(bounds_check=spec.bounds_check), call, [node]
+    )
 
 
 def _feature(table: Table, call: _Call, chain: list[fx.Node]) -> Feature:
@@ -163,8 +167,10 @@ def _unsupported(call: _Call, chain: list[fx.Node]) -> str | None:
     weight = nodes.example(call.weight)
     if call.weight.op not in ("placeholder", "get_attr"):
         return "its rows are computed in the graph"
-    if weight.dtype not in FLOAT_DTYPES or weight.device.type not in ("cpu", "cuda"):
+    if weight.dtype not in FLOAT_DTYPES or weight.is_meta:
         return f"there is no kernel for {weight.dtype} rows on {weight.device.type}"
+    if reason := unsupported_device(weight.device):
+        return reason
     if not all(isinstance(n, int) for n in (*weight.shape, *weight.stride(), call.padding_idx or 0)):
         return "its shape is dynamic; torch._dynamo.mark_static() fixes it"
     if weight.dim() != 2 or not (0 < weight.shape[0] <= MAX_ROWS and 0 < weight.shape[1] <= MAX_DIM):

@@ -49,7 +49,7 @@ class GuardedPlan(LookupPlan):
         is_common = inputs.backend == "cpp" and not inputs.variable_batch and not caches and op == "lookup"
         self.cpp_function = loader.load(variant) if is_common else None
         self.routes: dict[str, Any] = {}  # autograd's, by the tables' owners; `prepared` holds all else
-        self.most_bags, self.width = self.T << info_B_num_bits(self.T), output_shape(spec, batch)[-1]
+        self.most_bags, self.width = min(self.T << info_B_num_bits(self.T), MAX_IDS), output_shape(spec, batch)[-1]
 
     def has_valid_sizes(self, batch: Batch) -> bool:
         """A quick look that passes most valid batches, and no other."""
