@@ -29,9 +29,11 @@ MAX_FEATURES = 2**20 - 1
 # The CPU update sorts 32-bit row numbers and counts them in 32 bits.
 MAX_ROWS = 2**32 - 1
 MAX_IDS = 2**31 - 1
+MAX_KEYED_ROWS = 2**30  # an index has up to two slots for each, and numbers them in 32 bits
 
 # Each version has only added fields that have defaults, so an older text reads as it is.
 _FORMAT_VERSION = 3
+_KEYS_VERSION = 1
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -63,6 +65,35 @@ def _integer(option: str, value: Any, low: int, high: int) -> int:
 
 
 @dataclasses.dataclass(frozen=True)
+class Keys:
+    """Makes a table take any int64 as an id. Each id has a row of its own or none, and one with none reads as zeros.
+
+    Args:
+        admit: How often training has to see an id before it gets a row.
+        evict: Which rows make room for new ids: the least recently ("lru") or least frequently ("lfu") seen, or None.
+        ttl: Evicts an id that has not been seen for so many steps.
+        init: A new row is uniform between `-init` and `init`.
+    """
+
+    admit: int = 1
+    evict: str | None = "lru"
+    ttl: int | None = None
+    init: float = 0.01
+
+    def __post_init__(self) -> None:
+        normalise = functools.partial(object.__setattr__, self)
+        normalise("admit", _integer("Keys: admit", self.admit, 1, 255))
+        check_choice("Keys: evict", self.evict, ("lru", "lfu", None))
+        if self.ttl is not None:
+            normalise("ttl", _integer("Keys: ttl", self.ttl, 1, 2**31 - 1))
+        if isinstance(self.init, bool) or not isinstance(self.init, int | float):
+            raise ArgumentTypeError(f"Keys: init must be a number, not {self.init!r}.")
+        if not 0 <= self.init <= torch.finfo(torch.float16).max:
+            raise ConfigError(f"Keys: init must be from 0 to 65504, not {self.init}.")
+        normalise("init", float(self.init))
+
+
+@dataclasses.dataclass(frozen=True)
 class Table:
     """Describes one embedding table of `rows` rows, each `dim` wide.
 
@@ -73,6 +104,7 @@ class Table:
         dtype: How rows are stored: float32, float16 or bfloat16. Arithmetic is always float32.
         placement: "device", the memory of the module's device; "host", pinned memory that a GPU reads directly; or
             "cached", the same behind a cache of rows on the device.
+        keys: A `tbe.Keys`, for ids that are any int64. `rows` is then the most ids that the table holds.
     """
 
     rows: int
@@ -83,6 +115,7 @@ class Table:
     padding_idx: int | None = None
     dtype: torch.dtype = torch.float32
     placement: str = "device"
+    keys: Keys | None = None
 
     def __post_init__(self) -> None:
         if self.name is not None and not isinstance(self.name, str):
@@ -99,6 +132,18 @@ class Table:
         check_choice(f"{table}: pooling", self.pooling, ("sum", "mean"))
         check_choice(f"{table}: dtype", self.dtype, FLOAT_DTYPES)
         check_choice(f"{table}: placement", self.placement, PLACEMENTS)
+        if self.keys is None:
+            return
+        if not isinstance(self.keys, Keys):
+            raise ArgumentTypeError(f"{table}: keys must be a tbe.Keys(), not {self.keys!r}.")
+        _integer(f"{table}: with keys, rows", self.rows, 1, MAX_KEYED_ROWS)
+        if self.padding_idx is not None:
+            raise ConfigError(
+                f"{table} has keys, so every int64 is an id and none is a padding_idx. Leave padding out of its bag, "
+                "or give it a per-sample weight of 0."
+            )
+        if self.placement != "device":
+            raise ConfigError(f'{table} has keys, which need placement="device", not {self.placement!r}.')
 
 
 def header_bytes(format: str) -> int:
@@ -215,3 +260,37 @@ class Spec:
         """Names the ids through which a message counts. A stock feature whose ids were permuted is named for that."""
         name, table = self.features[feature]
         return f"{'input' if name == self.tables[table].name else name}.flatten()" if self.stock else "indices"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Keying:
+    """All that is static about a module's map from ids to rows.
+
+    The lookup that follows the map ignores ids outside their tables, which is how it passes over those with no row.
+    So the map checks the other tables' ids, and has the module's `bounds_check`.
+    """
+
+    tables: tuple[Keys | None, ...]
+    bounds_check: str
+
+    @functools.cached_property
+    def keyed(self) -> tuple[int, ...]:
+        return tuple(i for i, keys in enumerate(self.tables) if keys)
+
+    @functools.cached_property
+    def text(self) -> str:
+        tables = [keys and dataclasses.astuple(keys) for keys in self.tables]
+        return json.dumps([_KEYS_VERSION, self.bounds_check, tables], separators=(",", ":"))
+
+    @staticmethod
+    @functools.cache
+    def parse(text: str) -> "Keying":
+        version, *fields = loads(text)
+        if version > _KEYS_VERSION:
+            raise ConfigError(f"These keys were stored in format {version}. Upgrade tbe-inductor to read them.")
+        bounds_check, tables = fields
+        return Keying(tuple(keys and Keys(*keys) for keys in tables), bounds_check)
+
+    def reporting(self, spec: Spec) -> Spec:
+        """The spec by which the map's errors are reported."""
+        return Spec.parse(dataclasses.replace(spec, bounds_check=self.bounds_check).text)

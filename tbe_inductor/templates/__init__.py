@@ -1,6 +1,14 @@
 """Kernel text, and its rendering for a variant. Knows nothing of Inductor."""
 
 from .records import (
+    FINGERPRINTS,
+    FREE,
+    HEADER_WORDS,
+    REMOVED,
+    ClearedRecord,
+    IndexHeader,
+    MappedRecord,
+    UpkeepRecord,
     WAYS,
     BlockRecord,
     BoundsErrors,
@@ -21,6 +29,7 @@ from .variant import (
     Epilogue,
     Helper,
     Inputs,
+    KeyKernel,
     Operand,
     RowType,
     Source,
@@ -30,6 +39,15 @@ from .variant import (
 )
 
 __all__ = [
+    "FINGERPRINTS",
+    "FREE",
+    "HEADER_WORDS",
+    "REMOVED",
+    "ClearedRecord",
+    "IndexHeader",
+    "MappedRecord",
+    "UpkeepRecord",
+    "KeyKernel",
     "ARGUMENTS",
     "CHUNK",
     "CPP_TYPES",

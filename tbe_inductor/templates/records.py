@@ -110,3 +110,67 @@ class LogHeader(NamedTuple):
 
     table: int  # the address of the first table of the lookup that found them; 0 while the log is empty
     warned: int  # whether bad ids have had their one warning
+
+
+class IndexHeader(NamedTuple):
+    """Starts the int64 tensor that takes a keyed table's ids to its rows. `launch.id_map.Layout` says what follows."""
+
+    seed: int
+    epoch: int  # odd while a C++ kernel writes, so that another thread's waits or starts again
+    slots: int  # in use, of those that there is room for
+    live: int  # rows that have an id
+    top: int  # no row from here on has had one
+    next_free: int  # the part of the list of free rows that is left
+    end_free: int
+    removed_rows: int  # that have lost their id, and wait for a step to clear them
+    clock: int  # steps so far
+    admitted: int
+    evicted: int
+    refused: int
+    step_admitted: int  # since the last step
+    step_refused: int
+    batches: int  # since the last step, whose fingerprints have been noted
+    filled: int  # cells of the sketch that are not 0
+    digest: int  # of which id was given which row, for replicas to compare
+    warned: int  # whether being full has had its one warning
+
+
+HEADER_WORDS, FINGERPRINTS = 32, 96
+FREE, REMOVED = 0, -1  # what a row has in place of its number of uses
+
+
+class MappedRecord(NamedTuple):
+    """A feature whose ids are mapped to rows."""
+
+    weights: int
+    index_address: int  # 0 if its table has no keys
+    rows: int
+    cells: int  # of the sketch that counts ids which have no row
+    dim: int
+    dtype: int  # position in FLOAT_DTYPES
+    admit: int
+    by_uses: int  # whether it evicts the least frequently used
+    init: int  # the bits of a float32
+    salt: int  # of the table's name
+    first_bag: int  # with variable batch sizes
+    end_bag: int
+    is_first: int  # of its table's features
+    next_feature: int  # of those, or -1
+
+
+class UpkeepRecord(NamedTuple):
+    """A keyed table after a step. A `ClearedRecord` follows for its weight, and for each state of its optimizer."""
+
+    index_address: int
+    rows: int
+    cells: int
+    evicts: int
+    by_uses: int
+    ttl: int  # 0 if there is none
+    tensors: int
+
+
+class ClearedRecord(NamedTuple):
+    address: int
+    halves: int  # 16-bit words in a row
+    fill: int  # the 32 bits that a row with no id repeats

@@ -15,7 +15,7 @@ import torch
 from ..rules.printers import CppPrinter, TritonPrinter
 from ..spec import FORMATS, MAX_FEATURES, MAX_IDS, dtype_name, header_bytes
 from . import records
-from .variant import CHUNK, IN_FLIGHT, PERIOD, SCAN, SEGMENT, Source, Sweep, Variant
+from .variant import CHUNK, IN_FLIGHT, PERIOD, SCAN, SEGMENT, KeyKernel, Source, Sweep, Variant
 
 CPP_TYPES = {
     torch.bool: "bool",
@@ -73,7 +73,8 @@ def render(source: Source) -> str:
 
 
 def render_with(source: Source, entry: Entry | None) -> str:
-    cpp, op, context = source.backend == "cpp", source.op, {}
+    context: dict[str, Any] = {"source": source}
+    cpp, op = source.backend == "cpp", source.op
     if isinstance(source, Variant):
         op, context = "gather" if op == "lookup" and not source.pooled else op, _context(source)
     elif isinstance(source, Sweep):
@@ -113,7 +114,9 @@ def render_host(in_python: bool) -> str:
 
 
 def cpp_types(source: Source) -> list[str]:
+    written: tuple[str, ...]
     written = ("output", "errors") if isinstance(source, Variant) else ("records", "row_offsets", "indices", "offsets")
+    written = ("mapped", "errors", "full", "words", "hashes") if isinstance(source, KeyKernel) else written
     return [
         "int64_t" if dtype is None else f"{'' if name in written else 'const '}{CPP_TYPES[dtype]}*"
         for name, dtype in source.parameters.items()

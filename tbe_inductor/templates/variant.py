@@ -229,6 +229,29 @@ class Sweep(NamedTuple):
         return {"tables": torch.int64, "hypers": torch.float64, "count": None, "blocks": None}
 
 
+class KeyKernel(NamedTuple):
+    """A kernel on the indexes of keyed tables, or the one that hashes rows. Its records say all about the tables."""
+
+    op: str  # "map_ids", "upkeep", "relink" or "hash_rows" (C++ only)
+    backend: str
+    index_dtype: torch.dtype = torch.int64
+    offset_dtype: torch.dtype = torch.int64
+
+    @property
+    def parameters(self) -> Parameters:
+        """Of the C++ kernel."""
+        word = torch.int64
+        if self.op == "upkeep":
+            return {"tables": word, "count": None, "width": None}
+        if self.op == "relink":
+            return {"words": word, "changed": word, **dict.fromkeys(("count", "rows", "cells", "links"))}
+        if self.op == "hash_rows":
+            return {"data": torch.uint8, "hashes": word, "count": None, "row_bytes": None}
+        batch = {"features": word, "indices": self.index_dtype, "offsets": self.offset_dtype}
+        sizes = "T", "bags", "N", "scales", "is_variable", "strictness", "admits", "rank"
+        return {**batch, "mapped": word, "errors": word, "full": word, **dict.fromkeys(sizes)}
+
+
 class Helper(NamedTuple):
     """A small kernel that reads no table."""
 
@@ -249,4 +272,4 @@ class Helper(NamedTuple):
         return {"records": record, "fields": record, "start": None, "count": None, **addresses, **sizes}
 
 
-Source = Variant | Sweep | Helper
+Source = Variant | Sweep | KeyKernel | Helper
