@@ -2,20 +2,12 @@
 
 import contextlib
 import sys
-import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-
-_ddp_modules: weakref.WeakValueDictionary[int, DistributedDataParallel] = weakref.WeakValueDictionary()
-
-
-def ddp_modules() -> list[DistributedDataParallel]:
-    """Unlike a loop over a weak container, this lets another thread add to it."""
-    return [ddp for reference in _ddp_modules.valuerefs() if (ddp := reference()) is not None]
 
 
 def is_running() -> bool:
@@ -24,18 +16,6 @@ def is_running() -> bool:
 
 def active_ddp() -> Any:
     return DistributedDataParallel._active_ddp_module
-
-
-def note_active_ddp() -> None:
-    """Adds the module whose forward is running to `ddp_modules`. It leaves no other mark on what it wraps."""
-    if (ddp := active_ddp()) is not None:
-        _note_ddp(id(ddp))  # Dynamo guards on the id
-
-
-@torch.compiler.assume_constant_result
-def _note_ddp(_: int) -> None:
-    if (ddp := active_ddp()) is not None:
-        _ddp_modules[id(ddp)] = ddp
 
 
 AROUND_FORWARD = "_pre_forward", "_post_forward"  # a hook would miss `ddp.forward(...)`

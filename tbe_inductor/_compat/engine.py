@@ -99,7 +99,7 @@ def mend_traced_grads(held: type, earlier: Any, trigger: type) -> None:
     this compilation and all later ones. It may add to a `.grad` of the class `held`, which the op `earlier` fetches.
     And it ends by calling `in_graph()` of the Parameters' post-accumulate hooks that are of the class `trigger`.
     """
-    read, backward = getattr(TensorVariable, "method_attr_grad", lambda *_: None), TensorVariable.method_backward
+    read, call = getattr(TensorVariable, "method_attr_grad", lambda *_: None), TensorVariable.call_method
 
     def read_grad(variable: Any, tx: Any) -> Any:
         found = read(variable, tx)
@@ -110,9 +110,9 @@ def mend_traced_grads(held: type, earlier: Any, trigger: type) -> None:
             tx.output.side_effects.store_attr(variable, "grad", found)
         return found if found is None else found.clone()
 
-    def call_triggers_too(variable: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
-        result, sources = backward(variable, tx, *args, **kwargs), {}
-        for given in list(tx.output.input_source_to_var.values()):
+    def call_triggers_too(variable: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+        result, sources = call(variable, tx, name, *args, **kwargs), {}
+        for given in list(tx.output.input_source_to_var.values()) if name == "backward" else ():
             for key, hook in (getattr(_real(given), "_post_accumulate_grad_hooks", None) or {}).items():
                 if isinstance(hook, trigger):
                     sources[hook] = DictGetItemSource(AttrSource(given.source, "_post_accumulate_grad_hooks"), key)
@@ -121,7 +121,7 @@ def mend_traced_grads(held: type, earlier: Any, trigger: type) -> None:
         return result
 
     TensorVariable.method_attr_grad = read_grad  # type: ignore[method-assign, assignment]
-    TensorVariable.method_backward = call_triggers_too  # type: ignore[method-assign, assignment]
+    TensorVariable.call_method = call_triggers_too  # type: ignore[method-assign, assignment]
 
 
 def _real(variable: Any) -> torch.nn.Parameter | None:

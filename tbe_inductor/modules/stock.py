@@ -16,8 +16,9 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from .. import _compat, binding
-from .._compat import distributed, engine
+from .._compat import engine
 from ..errors import ConfigError
+from ..ops import replicated
 from ..ops.owners import Owner
 from ..ops.stock import look_up
 from ..runtime import bounds
@@ -185,14 +186,13 @@ class _Lookups:
         if weight is not self.weight() and not torch.compiler.is_dynamo_compiling():
             self.note(weight)
         _compat.guard_parameter(weight)
-        distributed.note_active_ddp()
+        replicated.note_active_ddp()
         spec, refusal = _describe(self.name, tuple(options), tuple(weight.shape), weight.dtype)
         if refusal and owner.is_rule:
             raise ConfigError(f"Table {self.name!r} now has {refusal}, which its optimizer cannot train.")
         if not owner.is_rule and (refusal or not _is_ordinary(input) or not _has_kernels(weight.device)):
             return None
-        # DDP and hooks take only a real sparse tensor for a sparse table's gradient.
-        if options.sparse and (distributed.active_ddp() is not None or _compat.has_gradient_hooks(weight)):
+        if options.sparse and _compat.has_gradient_hooks(weight):  # which may return a real sparse tensor
             return None
         text = owner.text
         return lambda *arguments: look_up(*arguments, spec, weight, None, text)

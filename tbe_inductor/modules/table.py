@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import _compat
-from .._compat import distributed
 from ..memory import empty_table
-from ..ops import owners
+from ..ops import owners, replicated
 from ..runtime import cache
 from ..spec import Table
 from .placement import PlacedTable
@@ -125,7 +124,7 @@ class TableDict(NamedTables):
 
     def _owners(self, weights: Sequence[Tensor]) -> str:
         """Which tables get a held gradient. Not one that is computed, or that `functional_call` has swapped in."""
-        distributed.note_active_ddp()
+        replicated.note_active_ddp()
         tables = _compat.submodules(self).values()
         if not torch.compiler.is_dynamo_compiling() and set(map(type, weights)) == {nn.Parameter}:
             return owners.join(tuple(map(_text, tables)))

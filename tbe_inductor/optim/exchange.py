@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .. import binding
 from .._compat import distributed
-from ..ops import held, owners
+from ..ops import held, owners, replicated
 from ..ops.parts import Call, Part
 from ..runtime.end_of_pass import defer
 from ..spec import TableSpec
@@ -27,6 +27,29 @@ def watch_ddp(model: nn.Module) -> None:
     _watch_construction()
     for module in model.modules():
         _meet(module)
+    if distributed.is_running() and not isinstance(model, DistributedDataParallel):
+        _Probe(model)
+
+
+class _Probe:
+    """Looks, at a model's first call, for a DDP that had wrapped it before `tbe.optimize`, as Lightning's has."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.hook = model.register_forward_pre_hook(self)
+
+    def __call__(self, model: nn.Module, _: object) -> None:
+        if torch.compiler.is_compiling():
+            _meet_active()
+        elif torch.is_grad_enabled():
+            self.hook.remove()
+            _meet_active()
+
+
+@torch.compiler.assume_constant_result
+def _meet_active() -> None:
+    """Its forward has begun, but its reducer has yet to be told of the backward."""
+    if (ddp := distributed.active_ddp()) is not None and "_tbe" not in vars(ddp):
+        _Exchange(ddp).choose()
 
 
 @functools.cache
@@ -74,8 +97,7 @@ class _Exchange:
     @torch.compiler.disable
     def _before(self, method: str, *args: Any, **kwargs: Any) -> Any:
         ddp = self.ddp()
-        if torch.is_grad_enabled() and ddp.require_backward_grad_sync and not self.is_refused:
-            self._choose(ddp)
+        self.choose()
         return getattr(type(ddp), method)(ddp, *args, **kwargs)
 
     @torch.compiler.disable
@@ -93,7 +115,11 @@ class _Exchange:
         self._take(ddp, [])
         return getattr(type(ddp), method)(ddp, *args, **kwargs)
 
-    def _choose(self, ddp: Any) -> None:
+    def choose(self) -> None:
+        """Takes the tables that all ranks can exchange. Only a forward that trains is sure to run on each."""
+        ddp = self.ddp()
+        if self.is_refused or not torch.is_grad_enabled() or not ddp.require_backward_grad_sync:
+            return
         if self.candidates is None:
             self.candidates = [own for own in distributed.averaged_by(ddp) if own.dim() == 2]
             self.is_refused = not distributed.is_plain(ddp)
@@ -105,6 +131,7 @@ class _Exchange:
             self._take(ddp, [own for own, flag in zip(self.candidates, agreed.tolist(), strict=True) if flag])
 
     def _take(self, ddp: Any, tables: list[Tensor]) -> None:
+        replicated.leave_to_reducer(ddp, but=tables)
         if not tables and not self.tables:
             return
         for hook in self.hooks:

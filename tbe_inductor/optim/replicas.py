@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .._compat import distributed
 from ..errors import UsageError
+from ..ops import replicated
 from ..ops.owners import Owner
 
 # The parameters that each DistributedDataParallel replicates, by id.
@@ -17,7 +18,7 @@ _replicated: weakref.WeakKeyDictionary[Any, dict[int, Tensor]] = weakref.WeakKey
 def refuse_replicas(owners: Sequence[Owner], weights: Sequence[Tensor]) -> None:
     trained = [(owner, weight) for owner, weight in zip(owners, weights, strict=True) if weight.requires_grad]
     refuse_fsdp((owner.name, owner.module()) for owner, _ in trained)
-    for ddp in distributed.ddp_modules():
+    for ddp in replicated.seen():
         if ddp not in _replicated:
             _replicated[ddp] = {id(weight): weight for weight in distributed.replicated_by(ddp)}
         _refuse([owner.name for owner, weight in trained if id(weight) in _replicated[ddp]], "DistributedDataParallel")

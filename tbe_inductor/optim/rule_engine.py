@@ -17,7 +17,7 @@ from ..errors import ConfigError, ShapeError, UsageError
 from ..launch import Target
 from ..memory import empty_table, gather_pages
 from ..modules.stock import StockTable, unsupported
-from ..ops import held, owners
+from ..ops import held, owners, replicated
 from ..ops.parts import idle_tables
 from ..ops.training import TracedStep
 from ..rules import Rule
@@ -199,7 +199,7 @@ class RuleEngine(Engine):
         self.launch(due, given, self._values(groups) if hypers is None else hypers, commit)
         if grads is None:
             commit.calls.append(self._dropping([weights[number] for number in due]))
-        if distributed.is_running() and distributed.ddp_modules() and engine.current_pass() is not None:
+        if distributed.is_running() and replicated.seen() and engine.current_pass() is not None:
             # On one rank, where it is allowed, DDP goes on to fill `.grad` with what is applied here.
             defer(drop_gradients, self)
 

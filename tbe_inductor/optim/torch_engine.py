@@ -110,7 +110,7 @@ class TorchEngine(Engine):
         if is_traced and rest:
             weights = [parameters[number] for number in rest]
             restore = functools.partial(_assign_grads, weights, [weight.grad for weight in weights])
-            _assign_grads(weights, [held.ordinary(given[number]) for number in rest])
+            _assign_grads(weights, [_as_grad(given[number], parameters[number]) for number in rest])
             restoring(apply, restore)
         else:
             apply()
@@ -297,7 +297,7 @@ class TorchEngine(Engine):
             formula = self.formulas[positions[number]]
             clock = [self.clocks[number].ticks, self.clocks[number].stamps] if formula.has_stamps else []
             state += [*clock[:1], *self._traced_state(number, parameters[number], formula), *clock[1:]]
-        return [parameters[number] for number in step.written], state, []
+        return [traced.as_real(parameters[number]) for number in step.written], state, []
 
     def is_for_host(self, graded: Sequence[int]) -> bool:
         parameters, state = self.parameters(), self.attributes["state"]
@@ -387,6 +387,10 @@ def _adopted(entries: dict[str, Any], clock: Clock, is_new: bool) -> State:
 
 def _is_plain(tensor: Tensor, device: torch.device) -> bool:
     return type(tensor) is Tensor and tensor.device == device and (tensor.is_sparse or tensor.is_contiguous())
+
+
+def _as_grad(given: Tensor, weight: Tensor) -> Tensor:
+    return torch.view_as_complex(given) if weight.is_complex() else held.ordinary(given)
 
 
 def _assign_grads(weights: Sequence[Tensor], grads: Sequence[Tensor | None]) -> None:

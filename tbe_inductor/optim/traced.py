@@ -32,7 +32,7 @@ def step(tables: Engine, keeps_grads: bool = False, step_others: Callable[..., N
     on_host = tables.is_for_host(graded)
     written, given = ((*fused, *others), graded) if on_host else (fused, fused)
     values = as_tensors(tables.numbers(), torch.device("cpu") if on_host else parameters[graded[0]].device)
-    grads = [parameters[number].grad for number in given]
+    grads = [as_real(parameters[number].grad) for number in given]
     if given:
         text = _describe(tables.handle, on_host, written, given)
         weights, state, seeds = tables.tensors(TracedStep(on_host, written, given))
@@ -46,6 +46,11 @@ def step(tables: Engine, keeps_grads: bool = False, step_others: Callable[..., N
     kept = torch.ops.tbe_inductor.outlasting_grads.default(kept) if kept else [None] * len(stepped)
     for number, grad in zip(stepped, kept, strict=True):
         parameters[number].grad = grad
+
+
+def as_real(tensor: Any) -> Tensor:
+    """Inductor (2.14) cannot call an op that writes to its arguments if any is complex."""
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
 def as_tensors(values: Sequence[Any], device: torch.device) -> list[Tensor]:
