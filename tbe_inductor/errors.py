@@ -51,3 +51,7 @@ class SlowPathWarning(UserWarning):
 
 class IdWarning(UserWarning):
     """Ids outside their tables were read as zero rows, under `bounds_check="warn"`."""
+
+
+class FullTableWarning(UserWarning):
+    """A table with keys had no row for a new id, which read as zeros."""

@@ -22,8 +22,8 @@ from .rig import Rig
 
 PACKAGE = Path(tbe.__file__).parent
 LAYERS = """
-    _compat errors spec memory binding stored rules meta templates launch runtime ops lowerings patterns modules
-    optim serving review testing __init__ interop demo __main__
+    _compat errors spec memory binding stored rules meta templates launch runtime ops keyed lowerings patterns modules
+    optim serving deltas review testing __init__ interop demo __main__
 """.split()
 
 

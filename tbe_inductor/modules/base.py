@@ -1,19 +1,23 @@
 """What the pooled and the unpooled module share: tables, features, and the call of the op."""
 
+import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from .. import _compat
-from ..errors import ArgumentTypeError, CheckpointError, ConfigError
+from .._compat import distributed
+from ..errors import ArgumentTypeError, CheckpointError, ConfigError, UsageError
+from ..keyed import mapping, ranks  # noqa: F401 (importing ranks defines its op)
 from ..meta import Batch
 from ..ops import autograd, reference
 from ..runtime import bounds
 from ..runtime import cache as caches
-from ..spec import FeatureSpec, Spec, Table, TableSpec
+from ..spec import FeatureSpec, Keying, Keys, Spec, Table, TableSpec
+from .keyed_table import KeyedTable
 from .packing import pack
 from .table import EmbeddingTable, TableDict
 
@@ -21,6 +25,8 @@ from .table import EmbeddingTable, TableDict
 class Lookup(nn.Module):
     _pooled: ClassVar[bool]
     _is_cached = False
+    _keys_text = ""  # of its `Keying`, if any table has keys
+    _keyed_names: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -41,11 +47,22 @@ class Lookup(nn.Module):
             for name, t in named.items()
         )
         feature_specs = resolve_features(features, list(named))
-        self._describe(Spec(table_specs, feature_specs, self._pooled, output_dtype, bounds_check, sparse))
-        self.tables = TableDict({name: EmbeddingTable(name, table, device) for name, table in named.items()})
+        spec = Spec(table_specs, feature_specs, self._pooled, output_dtype, bounds_check, sparse)
+        self._describe(spec, [table.keys for table in named.values()])
+        seed = int(torch.randint(2**63 - 1, (), device="cpu")) if self._keys_text else 0
+        self.tables = TableDict(
+            {
+                name: KeyedTable(name, table, device, seed) if table.keys else EmbeddingTable(name, table, device)
+                for name, table in named.items()
+            }
+        )
 
-    def _describe(self, spec: Spec) -> None:
+    def _describe(self, spec: Spec, keys: Sequence[Keys | None] = ()) -> None:
         bounds.warn_again(spec)
+        if any(keys):
+            keying = Keying(tuple(keys), spec.bounds_check)
+            self._keys_text, self._keyed_names = keying.text, tuple(spec.tables[i].name for i in keying.keyed)
+            spec = dataclasses.replace(spec, bounds_check="ignore")
         self._spec_text = spec.text
         self._feature_names = tuple(feature.name for feature in spec.features)
         self._dims = spec.widths
@@ -76,6 +93,7 @@ class Lookup(nn.Module):
         check_tensors(batch)
         if self._is_cached:
             tables = _compat.submodules(self)["tables"]
+            batch = self._with_rows(batch, tables._weights(), False) if self._keys_text else batch
             torch.ops.tbe_inductor.prefetch.default(
                 *batch, self._spec_text, tables._weights(), tables._row_maps() or None
             )
@@ -85,12 +103,34 @@ class Lookup(nn.Module):
         tables = _compat.submodules(self)["tables"]
         weights = tables._weights()
         is_training = torch.is_grad_enabled() and not _compat.is_exporting()
-        owners = tables._owners(weights) if is_training else ""
+        admits = bool(self._keys_text) and self.training and not _compat.is_exporting()
+        owners = tables._owners(weights, admits) if is_training else ""
+        if self._keys_text:
+            batch = self._with_rows(batch, weights, admits)
         if torch.compiler.is_compiling() or not _compat.is_plain_call(*batch[:3], tables=weights):
             if reference.is_wanted():
                 return reference.lookup(Spec.parse(self._spec_text), batch, weights)
             return torch.ops.tbe_inductor.lookup.default(*batch, self._spec_text, weights, None, owners)
         return autograd.lookup(Spec.parse(self._spec_text), batch, weights, owners, direct=True)
+
+    def _with_rows(self, batch: Batch, weights: Sequence[Tensor], admits: bool) -> Batch:
+        """`batch` with each raw id replaced by its row, or by -1."""
+        tables, scales = _compat.submodules(self)["tables"], batch.per_sample_weights
+        if reference.is_wanted():
+            raise UsageError(
+                f"The tables {list(self._keyed_names)} have keys, which torch's own ops cannot look up. Use "
+                "torch.export and an AOT package, not ONNX."
+            )
+        if admits and not all(type(weight) is nn.Parameter for weight in weights):
+            _refuse_computed(tables, weights)
+        indexes = tables._indexes(self._keyed_names)
+        given = batch if scales is None else Batch(batch.indices, batch.offsets, scales.detach(), batch.batch_sizes)
+        if admits and distributed.active_ddp() is not None:
+            op = torch.ops.tbe_inductor.admit_ids_of_ranks.default
+            rows = op(*given, self._spec_text, weights, indexes, self._keys_text)
+        else:
+            rows = mapping.map_ids(self._spec_text, given, weights, indexes, self._keys_text, admits)
+        return Batch(rows, batch.offsets, scales, batch.batch_sizes)
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
         check(self)
@@ -106,6 +146,12 @@ class Lookup(nn.Module):
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         # torch would copy the tables that fit before it reports those that do not.
         for name, table in _compat.submodules(self.tables).items():
+            if table.keys:
+                if any(key.startswith(f"{prefix}tables.{name}.") for key in state_dict):
+                    table.check_stored(state_dict, f"{prefix}tables.{name}.")
+                continue
+            if f"{prefix}tables.{name}.ids" in state_dict:
+                raise CheckpointError(f"Table {name!r} has keys in the state dict. Give it keys=tbe.Keys() here too.")
             stored = state_dict.get(f"{prefix}tables.{name}.weight", table.weight)
             if getattr(stored, "shape", None) != table.weight.shape:
                 raise CheckpointError(
@@ -136,6 +182,15 @@ def _tensors(module: nn.Module, seen: set[nn.Module]) -> Iterator[Tensor]:
     yield from (tensor for tensor in own if tensor is not None)
     for child in module.children():
         yield from () if child in seen else _tensors(child, seen)
+
+
+def _refuse_computed(tables: nn.Module, weights: Sequence[Tensor]) -> None:
+    for table, weight in zip(_compat.submodules(tables).values(), weights, strict=True):
+        if table.keys is not None and type(weight) is not nn.Parameter:
+            raise UsageError(
+                f"Table {table.name!r} has keys, and writes new ids' rows into its weight, but this one is computed, "
+                "swapped in or sharded. Call eval() first, or leave its weight as it is."
+            )
 
 
 def check_tensors(batch: Batch) -> None:

@@ -37,7 +37,7 @@ class EmbeddingBags(Lookup):
     def forward(
         self,
         indices: Tensor,
-        offsets: Tensor,
+        offsets: Tensor | None = None,
         per_sample_weights: Tensor | None = None,
         batch_sizes: BatchSizes | None = None,
         feature_requires_grad: Sequence[bool] | Tensor | None = None,
@@ -45,15 +45,17 @@ class EmbeddingBags(Lookup):
         """Returns `[B, sum of the features' widths]`; with `batch_sizes`, 1-D by rank, feature, bag and column.
 
         Args:
-            indices: `[N]` row numbers, by feature and then by bag.
+            indices: `[N]` ids, by feature and then by bag. A module of one feature also takes `[B, L]`, and no offsets.
             offsets: `[T * B + 1]`; bag b of feature t is `indices[offsets[t * B + b] : offsets[t * B + b + 1]]`.
-            per_sample_weights: `[N]` factors of the rows.
+            per_sample_weights: Factors of the rows, of the shape of `indices`.
             batch_sizes: `[T][ranks]` numbers of bags, where features differ in them.
             feature_requires_grad: `[T]` flags. The per-sample weights of a feature flagged 0 get a zero gradient.
         """
         if may_be_tracing() and (tracer := symbolic.tracer_of(self, indices, offsets, per_sample_weights, batch_sizes)):
             arguments = indices, offsets, per_sample_weights, batch_sizes, feature_requires_grad
             return symbolic.record(tracer, "_own_forward", self, *arguments)
+        if offsets is None:
+            indices, offsets, per_sample_weights = self._as_bags(indices, per_sample_weights)
         batch = Batch(indices, offsets, None, self._flatten(batch_sizes))
         if feature_requires_grad is not None and len(feature_requires_grad) != len(self._dims):
             raise ShapeError(
@@ -94,6 +96,18 @@ class EmbeddingBags(Lookup):
 
     _own_forward, _own_split = forward, split  # what a traced graph calls, whatever a subclass overrides
 
+    def _as_bags(self, ids: Tensor, weights: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+        _check_one_feature(self, ids)
+        if ids.dim() != 2:
+            raise ShapeError(f"Without offsets, indices must be [B, L], a bag in each row, not {tuple(ids.shape)}.")
+        if isinstance(weights, Tensor):
+            if weights.shape != ids.shape:
+                raise ShapeError(
+                    f"per_sample_weights has shape {tuple(weights.shape)}, but needs that of indices, {tuple(ids.shape)}."
+                )
+            weights = weights.reshape(-1)
+        return ids.reshape(-1), torch.arange(ids.shape[0] + 1, device=ids.device) * ids.shape[1], weights
+
     def _flatten(self, batch_sizes: BatchSizes | None) -> list[int] | None:
         if batch_sizes is None:
             return None
@@ -133,13 +147,30 @@ class Embeddings(Lookup):
 
     _pooled = False
 
-    def forward(self, indices: Tensor, offsets: Tensor, per_sample_weights: None = None) -> Tensor:
-        """Returns `[N, dim]`: the row of each id. `offsets` says which feature an id belongs to."""
+    def forward(self, indices: Tensor, offsets: Tensor | None = None, per_sample_weights: None = None) -> Tensor:
+        """Returns `[N, dim]`: the row of each id. `offsets` says which feature an id belongs to.
+
+        A module of one feature needs no offsets. It then takes ids of any shape, and adds a dimension to that.
+        """
         if may_be_tracing() and (tracer := symbolic.tracer_of(self, indices, offsets)):
             return symbolic.record(tracer, "_own_forward", self, indices, offsets, per_sample_weights)
-        return self._look_up(Batch(indices, offsets, per_sample_weights, None))
+        if offsets is not None:
+            return self._look_up(Batch(indices, offsets, per_sample_weights, None))
+        _check_one_feature(self, indices)
+        flat = indices.reshape(-1)
+        offsets = torch.arange(2, device=flat.device) * flat.shape[0]
+        return self._look_up(Batch(flat, offsets, per_sample_weights, None)).view(*indices.shape, self._dims[0])
 
     _own_forward = forward
+
+
+def _check_one_feature(module: Lookup, ids: Tensor) -> None:
+    if not isinstance(ids, Tensor):
+        raise ArgumentTypeError(f"indices must be a tensor, not {type(ids).__name__}. See pack().")
+    if len(module._dims) != 1:
+        raise ArgumentTypeError(
+            f"This module has {len(module._dims)} features, so it needs offsets to tell their ids apart. See pack()."
+        )
 
 
 def _check_before_copying(per_sample_weights: Tensor) -> None:

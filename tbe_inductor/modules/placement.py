@@ -14,6 +14,7 @@ from .. import _compat
 from ..errors import ConfigError
 from ..memory import gather_pages, home
 from ..runtime import cache
+from ..spec import Keys
 
 # All tables, by whether they are cached.
 _tables = {is_cached: weakref.WeakValueDictionary[int, nn.Module]() for is_cached in (False, True)}
@@ -41,6 +42,7 @@ class PlacedTable(nn.Module):
 
     weight: Tensor
     placement = "device"
+    keys: Keys | None = None
 
     register_forward_hook = _warning_of_no_call(nn.Module.register_forward_hook)
     register_forward_pre_hook = _warning_of_no_call(nn.Module.register_forward_pre_hook)

@@ -98,6 +98,11 @@ class NamedTables(nn.ModuleDict):
         # Item assignment would refuse a table called "items", "values" or "type", as ModuleDict has such methods.
         _compat.submodules(self).update(tables or {})
 
+    def _indexes(self, names: Sequence[str]) -> list[Tensor]:
+        """Of the tables that have keys."""
+        tables = _compat.submodules(self)
+        return [_compat.own_buffers(tables[name])["index"] for name in names]
+
     def __setattr__(self, name: str, value: Any) -> None:
         is_own = not isinstance(value, nn.Module) and (name in vars(self) or hasattr(type(self), name))
         (object.__setattr__ if is_own else nn.ModuleDict.__setattr__)(self, name, value)
@@ -122,10 +127,19 @@ class TableDict(NamedTables):
     def _row_maps(self) -> list[Tensor]:
         return []
 
-    def _owners(self, weights: Sequence[Tensor]) -> str:
-        """Which tables get a held gradient. Not one that is computed, or that `functional_call` has swapped in."""
+    def _owners(self, weights: Sequence[Tensor], needs_them: bool = False) -> str:
+        """Which tables get a held gradient. Not one that is computed, or that `functional_call` has swapped in.
+
+        With `needs_them`, the backward refuses a table that has keys and no owner.
+        """
         replicated.note_active_ddp()
         tables = _compat.submodules(self).values()
+        if needs_them:
+            texts = self._owners(weights).split(",")
+            if len(texts) < len(tables) or not all(texts):
+                pairs = zip(tables, texts * (len(tables) // len(texts)), strict=True)
+                texts = [text or (owners.UNOWNED if table.keys is not None else "") for table, text in pairs]
+            return ",".join(texts)
         if not torch.compiler.is_dynamo_compiling() and set(map(type, weights)) == {nn.Parameter}:
             return owners.join(tuple(map(_text, tables)))
         for weight in weights:

@@ -33,8 +33,8 @@ def kernels(model: nn.Module, *args: Any, target: str = "cuda", **kwargs: Any) -
         target: "cuda" for the Triton kernels or "cpu" for the C++ ones, wherever the model is. Nothing is compiled.
 
     Returns:
-        The texts by op: "lookup", "prefetch", "weight_grad", "table_grads", "update" and "sweep".
-        A second is "lookup_2".
+        The texts by op: "lookup", "prefetch", "weight_grad", "table_grads", "update" and "sweep", and for tables
+        with keys "map_ids" and "upkeep". A second is "lookup_2".
     """
     check_choice("target", target, _BACKENDS)
     if not isinstance(model, nn.Module):

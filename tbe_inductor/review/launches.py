@@ -6,14 +6,15 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from ..keyed import mapping
 from ..launch import PendingGradient, connected, reading_variant
 from ..meta import Batch
 from ..ops import held, library, stock
 from ..ops.owners import decode_dtypes
 from ..optim.engine import Engine
 from ..rules import GRADIENT
-from ..spec import Spec
-from ..templates import Inputs, RowType, Variant, render
+from ..spec import Keying, Spec
+from ..templates import Inputs, KeyKernel, RowType, Variant, render
 
 
 class Launches:
@@ -24,6 +25,7 @@ class Launches:
         self._weights: dict[Spec, Sequence[Tensor]] = {}
         self._held: list[PendingGradient] = []  # whose tables are the ids of their weights
         self.fused: dict[Spec, Iterator[str | None]] = {}  # the texts of the running graph's lookups
+        self._keyed: set[int] = set()  # the ids of the weights of tables with keys
         self._immediate: list[tuple[str, str]] = []
 
     def stand_in(self, op: Any, *args: Any) -> Any:
@@ -42,6 +44,8 @@ class Launches:
                 due = [row_types[table] for gradient in gradients for table in gradient.tables if table]
                 yield "update", self._updating(gradients, due)
             yield from (("sweep", render(sweep)) for sweep in sweeps if own)
+            if own & self._keyed:
+                yield "upkeep", render(KeyKernel("upkeep", self.backend))
 
     def _lookup(self, spec: Spec, batch: Batch, weights: Sequence[Tensor], *options: Any) -> Tensor:
         output = library.fake_lookup(spec, batch, weights, *options)
@@ -70,6 +74,12 @@ class Launches:
             grad.new_zeros((), dtype=dtype).expand(t.rows, t.dim) for t, dtype in library.trained_tables(spec, dtypes)
         ]
 
+    def _map_ids(self, spec: Spec, batch: Batch, weights: Sequence[Tensor], indexes: Any, keys: str) -> Tensor:
+        source = KeyKernel("map_ids", self.backend, batch.indices.dtype, batch.offsets.dtype)
+        self._immediate.append(("map_ids", render(source)))
+        self._keyed.update(id(weights[i]) for i in Keying.parse(keys).keyed)
+        return mapping.fake_map(spec, batch, weights, indexes, keys).zero_()
+
     def _pack(self, *args: Any) -> list[Tensor]:
         return [tensor.zero_() for tensor in stock.fake_pack(*args)]
 
@@ -80,6 +90,8 @@ class Launches:
         library.table_grads: _table_grads,
         held.table_grads: _held_table_grads,
         stock.pack: _pack,
+        mapping.read_op: _map_ids,
+        mapping.admit_op: _map_ids,
     }
 
     def _note_reading(self, op: str, spec: Spec, batch: Batch, weights: Sequence[Tensor]) -> None:

@@ -90,7 +90,7 @@ def lookup(spec: Spec, batch: Batch, weights: Sequence[Tensor], row_maps: Sequen
 def run_lookup(plan: GuardedPlan, caches: Caches, batch: Batch, first_table: Tensor) -> Tensor:
     if plan.cpp_function is None:
         shape = output_shape(plan.spec, batch)
-        return _reporting(plan, caches, first_table, lambda errors: plan.look_up(batch, shape, errors))
+        return reporting(plan, caches, first_table, lambda errors: plan.look_up(batch, shape, errors))
 
     # The commonest call, spelt out: the general way above costs more than a small lookup.
     (indices, offsets, weights, _), spec, T, width, errors = batch, plan.spec, plan.T, plan.width, bounds.of_thread
@@ -106,7 +106,7 @@ def run_lookup(plan: GuardedPlan, caches: Caches, batch: Batch, first_table: Ten
 def prefetch(spec: Spec, batch: Batch, weights: Sequence[Tensor], row_maps: Sequence[Tensor] = ()) -> None:
     plan, caches = plan_for("prefetch", spec, batch, weights, row_maps)
     if caches:
-        _reporting(plan, caches, weights[0], lambda errors: plan.prefetch(batch, errors))
+        reporting(plan, caches, weights[0], lambda errors: plan.prefetch(batch, errors))
 
 
 def weight_grad(
@@ -120,8 +120,11 @@ def weight_grad(
     return output
 
 
-def _reporting(plan: GuardedPlan, caches: Caches, first_table: Tensor, launch: Callable[[Tensor], Any]) -> Any:
-    """Launches a kernel that is the first to see its batch, and so is the one to report its errors."""
+def reporting(plan: Any, caches: Caches, first_table: Tensor, launch: Callable[[Tensor], Any]) -> Any:
+    """Launches a kernel that is the first to see its batch, and so is the one to report its errors.
+
+    The plan has a `launcher`, a `spec`, and `features` whose first field is the address of the first table.
+    """
     launcher = plan.launcher
     log = bounds.log_of(plan.spec, launcher.device) if bounds.is_asynchronous(launcher.device) else None
     if log and log.fields[0]:

@@ -31,14 +31,18 @@ def check_version(state: Mapping[str, Any], prefix: str) -> None:
         )
 
 
-def check_table(table: TableSpec, state: Mapping[str, Any], prefix: str) -> None:
-    """Refuses all that does not fit `table`. Its pruning is whatever the state dict says."""
-    check_version(state, prefix)
+def check_layout(table: TableSpec, state: Mapping[str, Any], prefix: str) -> None:
     if (layout := _numbers(state, prefix + "layout")) != (own := header(table)["layout"].tolist()):
         raise refusal(
             f"table {table.name!r} is {table.format} of {table.rows} x {table.dim}, so its layout is {own}, not "
             f"{layout}. That is (format, rows, dim), and the formats count from 0 in {', '.join(FORMATS)}"
         )
+
+
+def check_table(table: TableSpec, state: Mapping[str, Any], prefix: str) -> None:
+    """Refuses all that does not fit `table`. Its pruning is whatever the state dict says."""
+    check_version(state, prefix)
+    check_layout(table, state, prefix)
     weight = _tensor(state, prefix + "weight")
     row_map = _tensor(state, prefix + "row_map") if prefix + "row_map" in state else None
     table = table._replace(pruning=pruning.kind_of(row_map), placement="device")

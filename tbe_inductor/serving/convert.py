@@ -14,10 +14,12 @@ from .. import _compat
 from ..errors import ArgumentTypeError, ConfigError, ShapeError
 from ..modules import EmbeddingBags, Embeddings
 from ..modules.base import Lookup, check
+from ..modules.keyed_table import Keyed
 from ..modules.stock import Stock
 from ..ops import decoding
-from ..spec import FLOAT_DTYPES, FORMATS, Spec, check_choice
+from ..spec import FLOAT_DTYPES, FORMATS, Keying, Spec, check_choice
 from . import formats
+from .keyed_rows import QuantizedKeyedTable
 from .lookups import QuantizedEmbeddingBags, QuantizedEmbeddings, QuantizedLookup
 from .references import replacements, tie_floats
 from .sources import Source, by_weight, find_sources, float_lookups
@@ -75,6 +77,11 @@ def quantize(
         if id(source.weight) not in dtypes:
             raise ConfigError(f'dtype has no entry for table {source.name!r}. Give it one; "fp32" loses nothing.')
         check_choice(f"Table {source.name!r}: dtype", dtypes[id(source.weight)], tuple(FORMATS))
+        if isinstance(source.module, Keyed) and (id(source.weight) in masks or spec.placement != "device"):
+            raise ConfigError(
+                f'Table {source.name!r} has keys, so it takes no keep= and needs placement="device". Its remove() '
+                "drops ids."
+            )
         if id(source.weight) in masks:
             _check_mask(source, masks[id(source.weight)])
 
@@ -90,7 +97,9 @@ def _convert_all(sources: list[Source], dtypes: Mapping[int, str], masks: Mappin
         for source in sources:
             key = id(source.weight)
             spec = source.spec._replace(format=dtypes[key])
-            if key in converted:
+            if key in converted and isinstance(source.module, Keyed):  # modules share all of such a table
+                tables.append(converted[key])
+            elif key in converted:
                 tables.append(converted[key].tied(spec))
             else:
                 converted[key] = _convert(source._replace(spec=spec), masks.get(key), progress)
@@ -132,24 +141,37 @@ def _check_mask(source: Source, mask: Tensor) -> None:
         )
 
 
+def _blank(source: Source, keep: Tensor | None) -> QuantizedTable:
+    if isinstance(source.module, Keyed):
+        seed = 0 if source.weight.is_meta else source.module.id_index().header.seed
+        return QuantizedKeyedTable(source.spec, source.device, seed)
+    return QuantizedTable(source.spec, source.device, None if keep is None else keep.cumsum(0).mul_(keep).sub_(1))
+
+
 def _convert(source: Source, keep: Tensor | None, progress: tqdm) -> QuantizedTable:
     weight, named = source.weight.detach(), source.spec._replace(name=source.name)
-    table = QuantizedTable(source.spec, source.device, None if keep is None else keep.cumsum(0).mul_(keep).sub_(1))
+    index, table = None, _blank(source, keep)
     if weight.is_meta:
         return table
+    if isinstance(source.module, Keyed):
+        index = source.module.id_index()
+        weight, keep = weight[: index.header.top], index.uses[: index.header.top] > 0
     stored, worst, errors, norms = 0, 0.0, 0.0, 0.0
     for part in table.chunks(len(weight)):
         ids, values = torch.arange(part.start, part.stop), weight[part].float()
         if keep is not None:
             ids, values = ids[keep[part].cpu()], values[keep[part].to(weight.device)]
         if len(ids):
-            formats.check_range(named, values, ids)
+            formats.check_range(named, values, ids if index is None else index.ids[ids])
             table.weight[stored : stored + len(ids)] = rows = formats.encode(named, values)
             error = decoding.decode(named, rows).sub_(values)
             stored, worst = stored + len(ids), max(worst, float(error.abs().max()))
             errors, norms = errors + float(error.norm()) ** 2, norms + float(values.norm()) ** 2
         progress.update(weight[part].nbytes)
     after = sum(buffer.nbytes for buffer in table.buffers())
+    if index is not None and isinstance(table, Keyed):
+        table.id_index().link(index.ids[index.taken()], torch.arange(stored, device=table.device))
+        after = after * stored // len(table.weight)  # the rest takes no memory
     table.loss = Loss(weight.nbytes, after, stored, worst, (errors / norms) ** 0.5 if norms else 0.0)
     if named.format.startswith("fp") and table.loss.relative_error > _MOST_ROUNDING:
         warnings.warn(
@@ -169,7 +191,7 @@ def _over(
         [memo[id(table)] for table in _compat.submodules(lookup.tables).values()],
         features={name: spec.tables[table].name for name, table in spec.features},
         output_dtype=output_dtype,
-        bounds_check=bounds_check or spec.bounds_check,
+        bounds_check=bounds_check or (Keying.parse(lookup._keys_text) if lookup._keys_text else spec).bounds_check,
     )
     _compat.copy_forward_hooks(lookup, served)
     return served

@@ -13,6 +13,7 @@ from ..errors import ConfigError
 from ..meta import Batch
 from ..modules import EmbeddingBags, Embeddings
 from ..modules.base import Lookup, check_tensors, resolve_features
+from ..modules.keyed_table import Keyed
 from ..modules.table import NamedTables
 from ..ops import autograd, reference
 from ..spec import Spec
@@ -58,7 +59,8 @@ class QuantizedLookup(Reader, Lookup):
         if len(named) != len(tables):
             raise ConfigError(f"The tables' names must differ, but are {[spec.name for spec in specs]}.")
         feature_specs = resolve_features(features, list(named))
-        self._describe(Spec(specs, feature_specs, self._pooled, output_dtype, bounds_check, False))
+        spec = Spec(specs, feature_specs, self._pooled, output_dtype, bounds_check, False)
+        self._describe(spec, [table.keys for table in tables])
         self.tables: Any = QuantizedTables(named)
         self.tables._index()
 
@@ -76,6 +78,8 @@ class QuantizedLookup(Reader, Lookup):
         check_tensors(batch)
         tables = _compat.submodules(self)["tables"]
         weights, row_maps = tables._weights(), tables._row_maps()
+        if self._keys_text:
+            batch = self._with_rows(batch, weights, False)
         if torch.compiler.is_compiling() or not _compat.is_plain_call(*batch[:3], *row_maps, tables=weights):
             if reference.is_wanted():
                 return reference.lookup(Spec.parse(self._spec_text), batch, weights, row_maps)
@@ -109,7 +113,9 @@ class QuantizedLookup(Reader, Lookup):
             del state_dict[prefix + "format_version"]
         given = {key.rpartition(".")[0] for key in state_dict}
         for name, table in self._tables().items():
-            if f"{prefix}tables.{name}" in given:
+            if f"{prefix}tables.{name}" in given and isinstance(table, Keyed):
+                table.check_stored(state_dict, f"{prefix}tables.{name}.")
+            elif f"{prefix}tables.{name}" in given:
                 checkpoint.check_table(table.spec, state_dict, f"{prefix}tables.{name}.")
         nn.Module._load_from_state_dict(self, state_dict, prefix, *args, **kwargs)
 

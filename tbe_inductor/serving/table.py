@@ -58,7 +58,7 @@ class QuantizedTable(PlacedTable):
         self.register_buffer("weight", torch.empty(0, device=self._home()))
         self.register_buffer("row_map", None)
         row_map, rows = (None, spec.rows) if remapping is None else self._map_of(remapping)
-        self.adopt(self._allocate(rows).zero_(), row_map)
+        self.adopt(self._zeros(rows), row_map)
 
     @property
     def spec(self) -> TableSpec:
@@ -95,7 +95,7 @@ class QuantizedTable(PlacedTable):
         values = self.weight.new_zeros(self.spec.rows, self.spec.dim, dtype=torch.float32)
         for part in self.chunks(self.spec.rows):
             ids = torch.arange(part.start, part.stop, device=values.device)
-            rows = self._stored_rows(ids)
+            rows = self.stored_rows(ids)
             kept = rows < len(self.weight)
             values[ids[kept]] = decoding.decode(self.spec, self.weight[rows[kept]])
         return values
@@ -112,7 +112,7 @@ class QuantizedTable(PlacedTable):
     @torch.inference_mode()  # the only mode that can write to a table that was loaded or moved in it
     def update_rows(self, ids: Tensor, values: Tensor) -> None:
         """Overwrites the rows of `ids` with float `values`. An id that is repeated takes its last value."""
-        name, (rows, dim) = f"table {self.spec.name!r}", self.spec[1:3]
+        name, dim = f"table {self.spec.name!r}", self.spec.dim
         if not isinstance(ids, Tensor) or ids.dtype not in INDEX_DTYPES:
             raise ArgumentTypeError(f"The ids for {name} must be an int32 or int64 tensor, not {_describe(ids)}.")
         if not isinstance(values, Tensor) or not values.is_floating_point():
@@ -123,12 +123,9 @@ class QuantizedTable(PlacedTable):
                 f"but must have (n,) and (n, {dim})."
             )
         ids, values = ids.to(self.weight.device, torch.int64), values.to(self.weight.device, torch.float32)
-        _refuse_ids(ids, (ids < 0) | (ids >= rows), f"{name} has {rows} rows, so its ids go from 0 to {rows - 1}")
-        stored = self._stored_rows(ids)
-        pruned = stored >= len(self.weight)
-        _refuse_ids(ids, pruned, f"that row of {name} was pruned. Leave it out, or quantise again and keep it")
+        stored = self._rows_to_update(ids)
         formats.check_range(self.spec, values, ids)
-        self._overwrite(stored, formats.encode(self.spec, values))
+        self.overwrite(stored, formats.encode(self.spec, values))
         for parameters, key in self.tied_floats.places:
             rows_there, last = _last_of_each(ids)
             parameters[key][rows_there.to(parameters[key].device)] = values[last].to(parameters[key])
@@ -188,12 +185,24 @@ class QuantizedTable(PlacedTable):
             twin.weight, twin.row_map, twin._device = self.weight, self.row_map, self._device
         return self
 
-    def _stored_rows(self, ids: Tensor) -> Tensor:
+    def _rows_to_update(self, ids: Tensor) -> Tensor:
+        name, rows = f"table {self.spec.name!r}", self.spec.rows
+        refuse_ids(ids, (ids < 0) | (ids >= rows), f"{name} has {rows} rows, so its ids go from 0 to {rows - 1}")
+        stored = self.stored_rows(ids)
+        pruned = stored >= len(self.weight)
+        refuse_ids(ids, pruned, f"that row of {name} was pruned. Leave it out, or quantise again and keep it")
+        return stored
+
+    def _zeros(self, rows: int) -> Tensor:
+        return self._allocate(rows).zero_()
+
+    def stored_rows(self, ids: Tensor) -> Tensor:
+        """Where `weight` has these ids. That of a pruned one is beyond it."""
         if self.row_map is None:
             return ids
         return decoding.stored_rows(self.spec, self.row_map, ids.to(self.row_map.device)).to(ids.device)
 
-    def _overwrite(self, stored: Tensor, rows: Tensor) -> None:
+    def overwrite(self, stored: Tensor, rows: Tensor) -> None:
         """Writes `rows` at the positions `stored`."""
         stored, last = _last_of_each(stored)
         cache.overwrite(self.weight, stored, rows[last])
@@ -307,7 +316,7 @@ def _describe(value: object) -> object:
     return value.dtype if isinstance(value, Tensor) else type(value).__name__
 
 
-def _refuse_ids(ids: Tensor, bad: Tensor, reason: str) -> None:
+def refuse_ids(ids: Tensor, bad: Tensor, reason: str) -> None:
     if bad.any():
         position = int(bad.nonzero()[0])
         raise IdError(f"ids[{position}] is {int(ids[position])}, but {reason}. No row was changed.")

@@ -272,9 +272,10 @@ class SplitTableBatchedEmbeddingBagsCodegen(FusedTables):
     def reset_embedding_weight_momentum(
         self, pruned_indices: Tensor, pruned_indices_offsets: Tensor, logical_table_ids: Tensor, buffer_ids: Tensor
     ) -> None:
-        """Zeroes rows and their sums: for feature `logical_table_ids[i]`, span `buffer_ids[i]` of `pruned_indices`."""
-        if self._recipe is None or self._recipe.cls is not RowwiseAdagrad:
-            raise UsageError("reset_embedding_weight_momentum needs optimizer=EXACT_ROWWISE_ADAGRAD.")
+        """Zeroes rows and their state: for feature `logical_table_ids[i]`, span `buffer_ids[i]` of `pruned_indices`.
+
+        FBGEMM does so for rowwise Adagrad only, and TorchRec then hands an evicted id's state to the next.
+        """
         bounds, features, spans = pruned_indices_offsets.tolist(), logical_table_ids.tolist(), []
         for feature, span in zip(features, buffer_ids.tolist(), strict=True):
             if not (0 <= feature < len(self.feature_table_map) and 0 <= span < len(bounds) - 1):

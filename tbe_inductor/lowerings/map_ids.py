@@ -1,0 +1,57 @@
+"""The lowerings of the ops that map raw ids to rows."""
+
+import functools
+from typing import Any
+
+from .._compat import codegen, inductor
+from ..keyed import mapping, ranks
+from ..launch.id_map import MapPlan
+from ..ops import library
+from ..runtime import bounds
+from ..spec import Keying
+from . import checks, package
+from .launcher import GraphLauncher
+from .ops import lowers
+
+
+def _lower(admits: bool, *args: Any) -> Any:
+    spec, batch, weights, indexes, keys = library.parse(args)
+    keying, launcher = Keying.parse(keys), GraphLauncher(inductor.device_of(batch.indices))
+    names = [spec.tables[i].name for i in keying.keyed]
+    # The plan knows an index that two names share by its being one object.
+    distinct = {id(index): launcher.contiguous(index) for index in indexes}
+    weights, indexes = list(map(launcher.contiguous, weights)), [distinct[id(index)] for index in indexes]
+    if inductor.has_cpp_wrapper():
+        package.admit(launcher, spec, (), ())
+    if inductor.is_package():
+        lengths = [mapping.index_length(spec, keying, i) for i in keying.keyed]
+        write = functools.partial(package.check_indexes, spec, names, indexes, lengths)
+        launcher.after.append(codegen.Statement(launcher.device, write, indexes, layout=launcher.layout([0], indexes[0].dtype)))
+    plan, errors = MapPlan(launcher, spec, keying, weights, indexes), launcher.errors()
+    written = [*indexes, *(weights[i] for i in keying.keyed)] if admits else []
+    mapped, full = plan.run(batch, errors, written, admits)
+    if plan.strictness and len(keying.keyed) < len(spec.tables):
+        checks.report(launcher, keying.reporting(spec), errors, plan.features, weights[0])
+
+    def warn(wrapper: Any, _: object) -> None:
+        if not inductor.has_cpp_wrapper() and not bounds.is_asynchronous(launcher.device):
+            codegen.write_import(wrapper, f"from {mapping.__name__} import warn_if_full")
+            listed = ", ".join(map(inductor.reference, indexes))
+            codegen.write_line(wrapper, f"if {inductor.name_of(full)}.item(): warn_if_full({names!r}, [{listed}])")
+
+    if admits:  # which also keeps the launch if nothing reads its rows
+        launcher.then(warn, [full, *indexes])
+    return mapped
+
+
+lowers(mapping.read_op)(functools.partial(_lower, False))
+lowers(mapping.admit_op)(functools.partial(_lower, True))
+
+
+@lowers(ranks.admit_op)
+def _(*args: Any) -> Any:
+    """The ranks' collectives are the host's."""
+    _, _, weights, indexes, keys = library.parse(args)
+    mapped = codegen.fallback(ranks.admit_op)(*args)
+    codegen.mark_written(inductor.last_call(ranks.admit_op), [*indexes, *(weights[i] for i in Keying.parse(keys).keyed)])
+    return mapped
