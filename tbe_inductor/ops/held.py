@@ -22,7 +22,7 @@ from ..memory import home
 from ..meta import Batch
 from ..spec import Spec, TableSpec
 from . import library
-from .owners import HELD, TERMS, decode_dtypes
+from .owners import FUSE_IT, HELD, TERMS, UNOWNED, decode_dtypes
 from .parts import Call, Part, pending
 
 aten = torch.ops.aten
@@ -280,6 +280,9 @@ def keep(
     spec: Spec, batch: Batch, grad: Tensor, dtypes: str, way: str = HELD, *_: object, is_compiled: bool = False
 ) -> list[Tensor]:
     """Copies what it keeps: the caller may refill its ids before `step()`, and a graph reuses its buffers."""
+    if way == UNOWNED:
+        names = [table.name for table, _ in library.trained_tables(spec, dtypes)]
+        raise UsageError(f"The tables {names} have keys, and no optimizer that would evict from them. {FUSE_IT}")
     library.check_backward(spec, batch, grad)
     batch = Batch._make([vector.detach().clone() if isinstance(vector, Tensor) else vector for vector in batch])
     grad, decoded = grad.detach().clone(memory_format=torch.contiguous_format), decode_dtypes(dtypes)

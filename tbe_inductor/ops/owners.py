@@ -11,11 +11,15 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..spec import dtype_name
+from ..errors import UsageError
+from ..spec import Keys, dtype_name
 
 # What a lookup is told of each table. Any other has "", and gets an ordinary gradient.
 HELD = "held"
 TERMS = "terms"  # held, and never summed ahead of the update, whose `max_gradient` clamps each term
+UNOWNED = "unowned"  # refused: it has keys, and no step would evict from it
+
+FUSE_IT = "Use tbe.optimize(model, optimizer) with SGD, Adagrad, Adam, AdamW or RMSprop, or a tbe.optim optimizer."
 
 _owners: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
@@ -49,6 +53,8 @@ class Owner:
             hook.remove()
 
     def resign(self, cause: str = "") -> None:
+        if cause and isinstance(getattr(self.module(), "keys", None), Keys):
+            raise UsageError(f"Table {self.name!r} has keys, so only a fused step can train it, but {cause}. {FUSE_IT}")
         self.text, self.cause = "", cause
         self.unhook()
 

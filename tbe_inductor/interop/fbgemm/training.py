@@ -284,7 +284,7 @@ class SplitTableBatchedEmbeddingBagsCodegen(FusedTables):
             if len(bad := ids[(ids < 0) | (ids >= self._shapes[table][0])]):
                 raise IdError(f"pruned_indices holds {bad[0]}, but table {table} has {self._shapes[table][0]} rows.")
             spans.append((table, ids))
-        for views in (self.split_embedding_weights(), self._split("momentum1")):
+        for views in (self.split_embedding_weights(), *map(self._split, self._state_names)):
             for table, ids in spans:
                 views[table][ids.to(views[table].device)] = 0
 
