@@ -87,3 +87,11 @@ def as_if_applied(weight: Any, cls: type | None, options: dict[str, Any]) -> Ite
 def set_in_backward_optimizer(weight: Any, optimizer: torch.optim.Optimizer) -> None:
     """Tells DDP and TorchRec's filter of dense parameters that `weight` is taken care of."""
     weight._in_backward_optimizers = [optimizer]
+
+
+def spare_buffers(ddp: Any, buffers: Sequence[Tensor]) -> None:
+    """Keeps `ddp` from sending these to all ranks at every forward."""
+    spared = set(map(id, buffers))
+    names = [name for name, own in ddp.module.named_buffers(remove_duplicate=False) if id(own) in spared]
+    ddp.parameters_to_ignore = {*ddp.parameters_to_ignore, *names}
+    ddp._assign_modules_buffers()

@@ -68,6 +68,15 @@ def write_checks(
     codegen.write_line(wrapper, f"TBE_CHECK({'; '.join(calls)});")
 
 
+def check_indexes(
+    spec: Spec, names: Sequence[str], indexes: Sequence[Any], lengths: Sequence[int], wrapper: Any, _: object
+) -> None:
+    """Those of a package's tables that have keys. They are read before the lookup has checked anything."""
+    _features(wrapper, spec)
+    for name, index, length in zip(names, indexes, lengths, strict=True):
+        codegen.write_line(wrapper, f"tbe::check_stored({_tensor(f'The index of table {name!r}', index)}, {length}, 0, 8);")
+
+
 def write_report(wrapper: Any, spec: Spec, errors: Any, first_table: Any) -> None:
     def define(name: str) -> None:
         _define(wrapper, name, f"static std::atomic<bool> {name};")
