@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..errors import CheckpointError
 from ..keyed import reserve
+from ..keyed.id_index import FIELDS
 from ..modules.keyed_table import KeyedTable
 from ..ops import owners
 
@@ -22,6 +23,10 @@ _SUFFIX = "_by_id"
 def table_of(weight: Tensor) -> KeyedTable | None:
     table = (owner := owners.of(weight)) and owner.module()
     return table if isinstance(table, KeyedTable) else None
+
+
+def is_keyed(owner: owners.Owner) -> bool:
+    return isinstance(owner.module(), KeyedTable)
 
 
 def is_packed(state: Mapping[str, Any]) -> bool:
@@ -110,6 +115,20 @@ def unpack(table: KeyedTable, state: dict[str, Any], first_values: Mapping[str, 
     table.weight.data[index.vacant()] = 0  # or weight decay would build up state there
     state.clear()
     state.update(entries)
+
+
+def copy_rows(state: Tensor, index: Tensor) -> Tensor:
+    """A copy of a keyed table's state that starts from 0. It touches only the rows that have been used."""
+    top, copy = int(index[FIELDS["top"]]), blank(state, tuple(state.shape))
+    copy[:top] = state[:top]
+    return copy
+
+
+def first_stamps(weight: Tensor, index: Tensor, stamp: float) -> Tensor:
+    """A row that has never been used has 0, which no sweep visits."""
+    stamps = blank(weight, (len(weight),))
+    stamps[: int(index[FIELDS["top"]])] = stamp
+    return stamps
 
 
 def blank(weight: Tensor, shape: tuple[int, ...], value: float = 0) -> Tensor:

@@ -26,6 +26,7 @@ from ..runtime.update import Updater
 from ..spec import TableSpec
 from ..templates import RowType, Sweep
 from . import slow
+from .upkeep import Upkeep
 
 Group = Mapping[str, Any]
 Grads = Sequence[Any]  # a tensor or None for each Parameter
@@ -44,7 +45,7 @@ class Seat(NamedTuple):
 class Engine(abc.ABC):
     """Is the attribute `_tbe` of its optimizer. A subclass says what the tables' rules and state are."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(self, optimizer: torch.optim.Optimizer, is_rule: bool = False) -> None:
         # Traced code reads the optimizer through these. Dynamo would specialise on the rates of the object itself, and
         # in 2.11 take its Parameters for constants that `backward()` passes over.
         self.attributes = vars(optimizer)
@@ -53,6 +54,7 @@ class Engine(abc.ABC):
         self.lock = threading.RLock()  # threads that share the optimizer step in turn
         self.seats: dict[int, Seat] = {}
         self.has_warned = False
+        self.upkeep = Upkeep(self, is_rule)
         self._hypers: dict[torch.device, tuple[object, Tensor]] = {}
         self.forget()
 
@@ -88,6 +90,7 @@ class Engine(abc.ABC):
         if self._prepared is None or not self._is_settled(wanted) or not self._prepared.fits(*self._now(groups)):
             wanted.update(self.seats)
             self._prepared = None
+            self.upkeep.refresh()
             seats = self.seats = self._make_seats(groups, wanted)
             sweeps = {number: seat.sweeps for number, seat in seats.items() if seat.sweeps}
             self._updater = Updater({number: seat.target for number, seat in seats.items()}, sweeps)
@@ -112,7 +115,7 @@ class Engine(abc.ABC):
 
     def _now(self, groups: Sequence[Group]) -> tuple[object, Sequence[Any]]:
         values, tensors = self._dependencies(groups)
-        return (backend_setting(), values), tensors
+        return (backend_setting(), values), [*tensors, *self.upkeep.indexes()]
 
     def _uploaded(self, values: Sequence[float], device: torch.device) -> Tensor:
         key = values, torch.cuda.current_stream(device) if device.type == "cuda" else None

@@ -26,7 +26,7 @@ from ..runtime.commit import Commit, assignment
 from ..runtime.end_of_pass import defer
 from ..spec import TableSpec, dtype_name
 from ..templates import RowType, Sweep
-from . import settings, slow, traced
+from . import by_id, settings, slow, traced
 from .discovery import AnyTable, module_of
 from .engine import Engine, Grads, Group, Seat, with_gradients
 from .hooks import Reminder, StepInBackward, drop_gradients
@@ -90,7 +90,7 @@ def check_tables(tied: Sequence[AnyTable]) -> None:
 
 class RuleEngine(Engine):
     def __init__(self, optimizer: Any, seed: int | None = None) -> None:
-        super().__init__(optimizer)
+        super().__init__(optimizer, is_rule=True)
         self.members: list[Member] = []
         self.seed = seed
         self.seeds: dict[int, Tensor] = {}  # of the tables that are rounded stochastically
@@ -122,6 +122,7 @@ class RuleEngine(Engine):
         self._tied = [own for member in self.members for own in member.parameters[1:]]
         self._owners = [member.owner for member in self.members]
         self._hosted = [member for member in self.members if member.owner.placement != "device"]
+        self.upkeep.find_tables()
 
     def release(self) -> None:
         for member in self.members:
@@ -174,7 +175,7 @@ class RuleEngine(Engine):
         state = all_state[weight]
         elsewhere = {tensor.device for tensor in state.values()} - {weight.device, member.device}
         if "step" not in state or state["step"].device != weight.device or elsewhere:
-            _place(state, self.attributes["_declared_state"], weight, member.device)
+            _place(state, self.attributes["_declared_state"], weight, member.device, by_id.is_keyed(member.owner))
         return state
 
     def prepare(self, grads: Grads | None, hypers: Tensor | None, commit: Commit) -> None:
@@ -197,6 +198,7 @@ class RuleEngine(Engine):
             self._warn_if_unused(due, given)
         self._steps += 1
         self.launch(due, given, self._values(groups) if hypers is None else hypers, commit)
+        self.upkeep.add_to(commit, due)
         if grads is None:
             commit.calls.append(self._dropping([weights[number] for number in due]))
         if distributed.is_running() and replicated.seen() and engine.current_pass() is not None:
@@ -380,11 +382,14 @@ def _text_for(group: Group) -> str:
 
 
 @torch.inference_mode(False)
-def _place(state: dict[str, Tensor], declared: Sequence[tuple[str, bool]], weight: Tensor, device: Any) -> None:
+def _place(state: dict[str, Tensor], declared: Sequence[tuple[str, bool]], weight: Tensor, device: Any, is_keyed: bool) -> None:
     """Makes the state where it belongs, with the values that it has had."""
     shapes = {"step": (), **{name: tuple(weight.shape[: 2 - rowwise]) for name, rowwise in declared}}
     placed = {}
     for name, shape in shapes.items():
+        if is_keyed and shape and name not in state:
+            placed[name] = by_id.blank(weight, shape)
+            continue
         # A GPU would cross the bus twice for the 4 bytes of a host table's rowwise state.
         new = empty_table(shape, torch.float32 if shape else torch.int64, device if len(shape) == 1 else weight.device)
         placed[name] = new.zero_() if (old := state.get(name)) is None or old.is_meta else new.copy_(old)

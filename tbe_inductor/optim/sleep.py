@@ -19,6 +19,7 @@ from ..memory import ask_for_huge_pages, is_worth_huge_pages
 from ..runtime import loader
 from ..runtime.handles import named_by, new_handle
 from ..runtime.launcher import launcher_for
+from . import by_id
 from .formulas import Formula
 
 _SELDOM = 64  # steps between two looks at a state that the program has kept
@@ -36,18 +37,23 @@ class Clock:
     """A table's own count of steps, and its rows' stamps. The program may edit torch's count, which stops at 2**24."""
 
     @torch.inference_mode(False)
-    def __init__(self, weight: Tensor, formula: Formula, group: Mapping[str, Any], is_asleep: bool) -> None:
+    def __init__(self, weight: Tensor, formula: Formula, group: Mapping[str, Any], is_asleep: bool, id_index: Tensor | None = None) -> None:
         self.formula, self.rates, self.shape = formula, formula.decay_rates(group), weight.shape
         self.signature = repr((formula.flags, formula.touched_only, self.rates))
         self.numbers = list(map(float, formula.numbers(group)))
         self.ticks = torch.tensor([0, not is_asleep], device=weight.device)  # the count, and whether it is watched
-        self.stamps = torch.full(
-            weight.shape[:1], -1.0 if is_asleep else 1.0, dtype=torch.float32, device=weight.device
-        )
+        self.id_index, stamp = id_index, -1.0 if is_asleep else 1.0
+        if id_index is None:
+            self.stamps = torch.full(weight.shape[:1], stamp, dtype=torch.float32, device=weight.device)
+        else:
+            self.stamps = by_id.first_stamps(weight, id_index, stamp)
 
     def fits(self, weight: Tensor, formula: Formula, group: Mapping[str, Any]) -> bool:
         is_alike = self.shape == weight.shape and self.stamps.device == weight.device
         return is_alike and self.formula is formula and self.rates == formula.decay_rates(group)
+
+    def copy_of(self, state: Tensor) -> Tensor:
+        return empty_like_table(state).copy_(state) if self.id_index is None else by_id.copy_rows(state, self.id_index)
 
     def alarm(self, state: Sequence[Tensor]) -> Callable[[], None]:
         """A call that wakes all rows. It is one kernel, so that it can come from any thread, and between any two."""
@@ -141,7 +147,7 @@ class State(MutableMapping[str, Any], dict[str, Any]):  # type: ignore[misc]
         self.entries[name] = tensor.data
         del tensor
         if (kept := seen()) is None:
-            kept = empty_like_table(self.entries[name]).copy_(self.entries[name])
+            kept = self.clock.copy_of(self.entries[name])  # type: ignore[union-attr]
             vars(kept).update(marks)
             self.entries[name] = kept
             if (storage := memory()) is None:

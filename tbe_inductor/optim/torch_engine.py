@@ -18,7 +18,7 @@ from ..runtime.handles import named_by
 from ..runtime.loader import unsupported_device
 from ..spec import TableSpec
 from ..templates import RowType, Sweep
-from . import formulas, slow, stepping, traced
+from . import by_id, formulas, slow, stepping, traced
 from .engine import Engine, Grads, Group, Seat, with_gradients
 from .formulas import Formula
 from .replicas import refuse_fsdp
@@ -105,6 +105,7 @@ class TorchEngine(Engine):
         commit.calls += [companion.step for companion in others]
         if rest or not self.formula:
             self._add_torchs_step(rest, given, groups, commit)
+        self.upkeep.add_to(commit, [*due, *rest])
 
         apply = uninterruptible(commit.apply) if others else commit.apply
         if is_traced and rest:
@@ -199,8 +200,9 @@ class TorchEngine(Engine):
         if formula.has_stamps:
             clock = self.clocks.get(number)
             is_own = isinstance(state, State) and state.clock is clock
-            if not (clock and clock.fits(weight, formula, group) and is_own == formula.sleeps):
-                clock = self.clocks[number] = Clock(weight, formula, group, is_new)
+            is_current = clock and clock.fits(weight, formula, group) and clock.id_index is self.upkeep.index(number)
+            if not (is_current and is_own == formula.sleeps):
+                clock = self.clocks[number] = Clock(weight, formula, group, is_new, self.upkeep.index(number))
                 if formula.sleeps:
                     state = all_state[weight] = _adopted(state, clock, is_new)
         if isinstance(state, State) and state.clock is not clock:
@@ -214,7 +216,7 @@ class TorchEngine(Engine):
 
         dim, ticks, stamps = weight.shape[1], clock and clock.ticks, [clock.stamps] if clock else []
         target = Target(weight, formula.rule(dim), ticks, [*tensors, *stamps], None, first_hyper, None, count)
-        sweeps = [(target._replace(rule=rule), visits) for rule, visits in formula.sweeps(dim)]
+        sweeps = [(target._replace(rule=rule, id_index=self.upkeep.index(number)), visits) for rule, visits in formula.sweeps(dim)]
         return Seat(TableSpec(name, len(weight), dim, "sum", None), weight.device, target, sweeps)
 
     def _foreign_state(self, weight: Tensor) -> str:
@@ -240,9 +242,8 @@ class TorchEngine(Engine):
                     0 if self.formula is formulas.SparseAdam else torch.zeros((), dtype=torch.float32, device="cpu")
                 )
             else:
-                state[own] = empty_like_table(weight).fill_(
-                    self.attributes["defaults"].get("initial_accumulator_value", 0)
-                )
+                first, is_keyed = self.attributes["defaults"].get("initial_accumulator_value", 0), number in self.upkeep.keys
+                state[own] = by_id.blank(weight, weight.shape, first) if is_keyed else empty_like_table(weight).fill_(first)
         for own in names:
             if entries_of(state)[own].is_sparse:
                 state[own] = state[own].to_dense()

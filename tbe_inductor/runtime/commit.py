@@ -50,6 +50,7 @@ def committing_launcher(device: torch.device) -> Launcher:
 class Commit:
     def __init__(self) -> None:
         self.calls: list[Callable[[], Any]] = []  # of C functions, unless `has_python`
+        self.afterwards: list[Callable[[], Any]] = []  # what a step is whole without
         self.has_python = False
         self.changed: list[Tensor] = []  # the tables
         self.caches: dict[cache.RowCache, Tensor] = {}
@@ -77,6 +78,8 @@ class Commit:
         (uninterruptible(write) if self.has_python else write)()
         if self._errors.count(0) != len(self._errors):
             self._report()
+        for call in self.afterwards:
+            call()
 
     def _write(self) -> None:
         # A backward that saved the old rows must refuse.
