@@ -25,7 +25,7 @@ class SweepPlan:
             starts = [0, *itertools.accumulate(-(-count // source.rows_per_block) for count in rows)]
             addresses: list[Any] = [map(Address, (t.weight, t.step, t.torch_step)) for t in own]
             records = [
-                [*SweepRecord._make((*first, count, target.first_hyper, start)), *map(Address, target.state)]
+                [*SweepRecord._make((*first, count, target.first_hyper, start, _index(target))), *map(Address, target.state)]
                 for target, first, count, start in zip(own, addresses, rows, starts, strict=False)
             ]
             written = [buffer for target in own for buffer in target.written]
@@ -44,3 +44,7 @@ class SweepPlan:
                 self.launcher.run(source, arguments, [shared], kernel="begin_sweep", programs=fixed["count"])
             warps = max(source.row_type.columns // 512, 1)
             self.launcher.run(source, arguments, written, programs=fixed["blocks"], warps=warps)
+
+
+def _index(target: Target) -> Any:
+    return 0 if target.id_index is None else Address(target.id_index)

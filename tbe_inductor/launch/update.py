@@ -37,6 +37,7 @@ class Target(NamedTuple):
     first_hyper: int = 0
     cache: Buffer | None = None
     torch_step: Buffer | None = None
+    id_index: Buffer | None = None  # of a table with keys, which tells a sweep how many rows have been used
 
     @property
     def counts(self) -> list[Buffer]:

@@ -61,6 +61,7 @@ class SweepRecord(NamedTuple):
     rows: int
     first_hyper: int
     first_block: int  # numbers the blocks of rows of all tables in one sequence
+    id_index: int  # the address of its index, if it has keys
 
 
 class BlockRecord(NamedTuple):
