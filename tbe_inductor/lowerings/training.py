@@ -8,7 +8,7 @@ from ..launch import PendingGradient, SweepPlan, Target, UpdatePlan, connected
 from ..ops import training
 from ..ops.training import TracedStep
 from ..rules import Rule
-from . import checks
+from . import checks, map_ids
 from .held import Terms, by_lookup
 from .launcher import GraphLauncher, LoweringState
 from .ops import lowers
@@ -26,17 +26,23 @@ def _(
         return
 
     targets, sweeps, tensors, remaining_seeds = {}, [], iter(state), iter(seeds)
+    kept, indexes = [], iter(seeds[len(seeds) - sum(table.keys is not None for table in step.tables) :])
     for table, weight in zip(step.tables, weights, strict=True):
         rule = Rule.by_key[table.rule]
         count, torch_step = (next(tensors) if has else None for has in (table.has_step, table.has_torch_step))
         own, seed = [next(tensors) for _ in rule.state], next(remaining_seeds) if rule.stochastic_rounding else None
         target = targets[table.number] = Target(weight, rule, count, own, seed, table.first_hyper, None, torch_step)
+        if table.keys is not None:
+            target = target._replace(id_index=next(indexes))
+            kept.append(map_ids.kept(target, *table.keys))
         sweeps += [(target._replace(rule=Rule.by_key[key]), visits) for key, visits in table.sweeps]
     for group in connected(by_lookup(step.graded, grads)):
         _update(group, targets, hypers)
     if sweeps:
         launcher = GraphLauncher(inductor.device_of(hypers))
         SweepPlan(launcher, sweeps).run(launcher.contiguous(hypers))
+    if kept:
+        map_ids.keep_up(kept)
 
 
 def _update(gradients: Sequence[PendingGradient], targets: dict[int, Target], hypers: Any) -> None:

@@ -7,7 +7,7 @@ dropped as dead or merged with an equal one.
 import contextlib
 import json
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -26,6 +26,7 @@ class TracedTable(NamedTuple):
     has_step: bool  # whether its state starts with each of these two counts
     has_torch_step: bool
     sweeps: Sequence[tuple[str, str]]  # the key of each rule for rows with no gradient, and the rows that it visits
+    keys: Any = None  # if it has some: their fields, and the first value of each state that does not start from 0
 
 
 class TracedStep(NamedTuple):
@@ -90,7 +91,8 @@ def _standing_in(given: Sequence[Tensor], own: Sequence[Tensor]) -> Iterator[Non
         exchange()
 
 
-# `state` has each table's counts and tensors in turn, and `seeds` one for each table whose rule needs it.
+# `state` has each table's counts and tensors in turn, and `seeds` one for each table whose rule needs it. The
+# indexes of the tables with keys follow the seeds. They are written too, but as by `admit_ids`: no graph may copy one.
 update = define(
     "update(Tensor(a!) handle, Tensor(b!)[] weights, Tensor(c!)[] state, Tensor[] seeds, Tensor[] grads, "
     "Tensor hypers, str text) -> ()",

@@ -36,6 +36,7 @@ def step(tables: Engine, keeps_grads: bool = False, step_others: Callable[..., N
     if given:
         text = _describe(tables.handle, on_host, written, given)
         weights, state, seeds = tables.tensors(TracedStep(on_host, written, given))
+        seeds = seeds + tables.upkeep.indexes(() if on_host else written)
         torch.ops.tbe_inductor.update.default(tables.handle, weights, state, seeds, grads, torch.stack(values), text)
     if step_others and not on_host:
         step_others(others, values)
@@ -85,5 +86,5 @@ def _describe(handle: Tensor, on_host: bool, written: tuple[int, ...], graded: t
                 engine.mark_static(tensor)
         counts = target.step is not None, target.torch_step is not None
         keys = [(own.rule.key, visits) for own, visits in sweeps]
-        described.append(TracedTable(number, target.rule.key, target.first_hyper, *counts, keys))
+        described.append(TracedTable(number, target.rule.key, target.first_hyper, *counts, keys, tables.upkeep.describe(number)))
     return TracedStep(on_host, written, graded, described).text
