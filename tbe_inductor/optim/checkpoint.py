@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ..errors import CheckpointError, Error
-from . import settings
+from . import by_id, settings
 from .rule_engine import RuleEngine
 
 FORMAT_VERSION = 1
@@ -18,7 +18,7 @@ def header(engine: RuleEngine) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "optimizer": type(engine.optimizer).__name__,
-        "tables": [(member.owner.name, *member.weight.shape) for member in engine.members],
+        "tables": [(m.owner.name, 0 if by_id.is_keyed(m.owner) else len(m.weight), m.weight.shape[1]) for m in engine.members],
         "seed": engine.seed,
     }
 
@@ -64,6 +64,9 @@ def check(engine: RuleEngine, stored: Mapping[str, Any]) -> list[tuple[Tensor, T
 
     pairs = []
     for number, (name, *_) in enumerate(tables):
+        if by_id.is_packed(like := own["state"][number]):
+            by_id.check(engine.members[number].owner.module(), stored["state"].get(number, {}), like)
+            continue
         for key, tensor in own["state"][number].items():
             found = stored["state"].get(number, {}).get(key)
             if (

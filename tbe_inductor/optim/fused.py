@@ -14,7 +14,7 @@ from ..errors import ArgumentTypeError, ConfigError, UsageError
 from ..rules import State
 from ..runtime import bounds
 from ..spec import check_choice
-from . import checkpoint, settings, stepping, traced
+from . import by_id, checkpoint, settings, stepping, traced
 from .discovery import as_list, by_weight, excluded_tables, find_tables, module_of
 from .replicas import refuse_fsdp
 from .rule_engine import Member, RuleEngine, check_tables
@@ -195,7 +195,9 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         bounds.synchronise(self._tbe.parameters())
-        return {**checkpoint.header(self._tbe), **super().state_dict()}
+        state_dict = {**checkpoint.header(self._tbe), **super().state_dict()}
+        by_id.pack_state_dict(self, state_dict)
+        return state_dict
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restores what `state_dict()` returned. If any of it does not fit, it raises and changes nothing."""
@@ -207,6 +209,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         with torch.no_grad():
             for own, saved in copies:
                 own.copy_(saved)
+        self._tbe.upkeep.load(state_dict["state"])
 
     def __getstate__(self) -> dict[str, Any]:
         # `step` may be a wrapper around this instance. Rules and plans are good for one process only.

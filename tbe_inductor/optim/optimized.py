@@ -13,7 +13,7 @@ from .. import _compat, binding
 from .._compat import engine
 from ..ops import held, owners
 from ..runtime import bounds
-from . import companions, formulas, slow, stepping, traced
+from . import by_id, companions, formulas, slow, stepping, traced
 from .fused import FusedOptimizer
 from .torch_engine import TorchEngine, with_groups
 
@@ -38,9 +38,12 @@ def take(optimizer: torch.optim.Optimizer) -> TorchEngine:
         optimizer.register_state_dict_pre_hook(_synchronise),
         optimizer.register_state_dict_post_hook(companions.add_state),
         optimizer.register_load_state_dict_pre_hook(companions.take_state),
+        optimizer.register_state_dict_post_hook(by_id.pack_state_dict),
+        optimizer.register_load_state_dict_pre_hook(by_id.check_state_dict),
         optimizer.register_load_state_dict_post_hook(companions.load_state),
     ]
     binding.bind(optimizer, _tbe=tables, _tbe_hooks=hooks, **bound)
+    tables.upkeep.find_tables()
     _taken.add(optimizer)
     watch_optimizers()
     return tables
