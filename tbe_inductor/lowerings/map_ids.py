@@ -1,14 +1,16 @@
 """The lowerings of the ops that map raw ids to rows."""
 
 import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._compat import codegen, inductor
 from ..keyed import mapping, ranks
-from ..launch.id_map import MapPlan
+from ..launch import Target
+from ..launch.id_map import Kept, MapPlan, UpkeepPlan
 from ..ops import library
 from ..runtime import bounds
-from ..spec import Keying
+from ..spec import Keying, Keys
 from . import checks, package
 from .launcher import GraphLauncher
 from .ops import lowers
@@ -55,3 +57,16 @@ def _(*args: Any) -> Any:
     mapped = codegen.fallback(ranks.admit_op)(*args)
     codegen.mark_written(inductor.last_call(ranks.admit_op), [*indexes, *(weights[i] for i in Keying.parse(keys).keyed)])
     return mapped
+
+
+def kept(target: Target, keys: Sequence[Any], first_values: Mapping[str, float]) -> Kept:
+    """A table of a traced step. A stamp needs no clearing: with a state of zeros, any is right."""
+    pairs = zip(target.rule.state, target.state, strict=True)
+    state = [(buffer, first_values.get(name, 0.0)) for (name, _), buffer in pairs if name != "stamp" or target.torch_step is None]
+    return Kept(Keys(*keys), target.id_index, target.weight, state)
+
+
+def keep_up(tables: Sequence[Kept]) -> None:
+    launcher = GraphLauncher(inductor.device_of(tables[0].weight))
+    written = [buffer for table in tables for buffer in (table.index, table.weight, *(own for own, _ in table.state))]
+    UpkeepPlan(launcher, tables).run(written)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -68,6 +68,16 @@ class Upkeep:
                 else:  # an optimizer that steps this one has the same dict
                     state.clear()
                     state.update(entries)
+
+    def load(self, stored: Mapping[int, Mapping[str, Tensor]]) -> None:
+        """For a `tbe.optim` optimizer, from the state of a state dict that has been checked."""
+        for number, table in self.find_tables():
+            if by_id.is_packed(stored[number]):
+                self.engine.forget()
+                state = self.engine.attributes["state"][table.weight]
+                entries = {name: own.to(table.weight.device, copy=True) for name, own in stored[number].items()}
+                state.clear()
+                state.update(entries)
 
     def index(self, number: int) -> Tensor | None:
         return self.buffers[number]["index"] if number in self.buffers else None
