@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..errors import UsageError
 from ..keyed import reserve
 from ..modules.keyed_table import Keyed
 from ..ops import decoding
@@ -25,6 +26,9 @@ class QuantizedKeyedTable(Keyed, QuantizedTable):
     def decode(self) -> Tensor:
         """A float32 copy of the row of each of `ids()`."""
         return decoding.decode(self.spec, self.weight[self.id_index().find(self.ids())])
+
+    def decode_with_warning(self) -> Tensor:
+        raise UsageError(f"Table {self.name!r} has keys, so its copy keeps rows in another order. Look them up by id.")
 
     def check_stored(self, state: Mapping[str, Any], prefix: str) -> dict[str, Tensor]:
         stored = super().check_stored(state, prefix)
