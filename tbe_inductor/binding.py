@@ -24,6 +24,10 @@ class _Attributes(dict[str, Any]):
                 listed[name] = covered
         return listed
 
+    def clear(self) -> None:
+        self.bound.clear()
+        super().clear()
+
     def __iter__(self) -> Iterator[str]:
         return iter(self.copy())
 

@@ -13,6 +13,7 @@ if not HAS_GPU:
     # Triton reads this once, when it is imported.
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ.pop("TBE_BACKEND", None)
+os.environ["TBE_FUSE_SMALL"] = "1"  # or `tbe.optimize` would leave the tests' tables to torch
 
 # Pytest adds its handlers to this logger too, which makes torch write out every graph that it compiles.
 logging.getLogger("torch.__trace").addHandler = lambda handler: None

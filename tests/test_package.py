@@ -22,7 +22,7 @@ from .rig import Rig
 
 PACKAGE = Path(tbe.__file__).parent
 LAYERS = """
-    _compat errors spec memory binding stored rules meta templates launch runtime ops lowerings patterns modules
+    _compat errors spec memory binding callers stored rules meta templates launch runtime ops lowerings patterns modules
     optim serving review testing __init__ interop demo __main__
 """.split()
 

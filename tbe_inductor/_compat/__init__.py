@@ -44,7 +44,7 @@ __all__ = [
 
 BUILTIN_MODULES = "torch._C._nn torch._C._special torch._C._linalg"  # of functions that Dynamo's graphs call
 DUAL_LEVEL = "torch.autograd.forward_ad._current_level"
-_PLAIN_TYPES = {torch.Tensor, torch.nn.Parameter, type(None)}
+_PLAIN_TYPES: set[type] = {torch.Tensor, torch.nn.Parameter, type(None)}
 _version = operator.attrgetter("_version")
 _make_wrapper, _storage_address = torch.Tensor._make_wrapper_subclass, torch._C._storage_address
 _refuse_memory = torch._C._set_storage_data_ptr_access_error_msg
@@ -54,6 +54,7 @@ no_torch_function: Any = torch._C._disabled_torch_function_impl
 # C functions, whose public wrappers are Python.
 increment_versions: Any = torch._C._increment_version
 set_grad_mode = torch._C._set_grad_enabled
+without_subclasses = torch._C.DisableTorchFunctionSubclass
 below_autograd = torch._C._AutoDispatchBelowAutograd
 # As Inductor allocates, without the dispatcher.
 empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
@@ -166,6 +167,16 @@ def add_to_cache_keys(name: str, value: str) -> None:
         config.unsafe_marked_cacheable_functions = {**config.unsafe_marked_cacheable_functions, name: value}
 
 
+def count_as_plain(cls: type) -> None:
+    """For a subclass of ours that lets our own ops pass."""
+    _PLAIN_TYPES.add(cls)
+
+
+def is_plain(tensor: object) -> bool:
+    """Whether its memory holds its values, and no subclass has a say in them."""
+    return tensor is not None and type(tensor) in _PLAIN_TYPES
+
+
 def is_plain_call(*args: torch.Tensor | None, tables: Sequence[torch.Tensor] = ()) -> bool:
     """Whether no subclass, mode, transform or profiler would see an op on these, so that dispatching it is idle."""
     return (
@@ -225,6 +236,12 @@ def jagged_like(ids: Any, values: torch.Tensor) -> torch.Tensor:
     """A nested tensor with the layout of `ids`, which has a row of `values` for each."""
     lengths = {"min_seqlen": ids._maybe_min_seqlen, "max_seqlen": ids._maybe_max_seqlen}
     return torch.nested.nested_tensor_from_jagged(values, ids.offsets(), ids.lengths(), ids._ragged_idx, **lengths)
+
+
+def entries(sparse: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The rows and values of a gradient that may be uncoalesced."""
+    sparse = sparse.detach() if sparse.sparse_dim() == 1 else sparse.detach().to_dense().to_sparse(1)
+    return sparse._indices()[0], sparse._values()
 
 
 def joined_entries(tensors: Sequence[torch.Tensor]) -> torch.Tensor:

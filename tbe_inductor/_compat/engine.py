@@ -10,6 +10,7 @@ import torch
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch._dynamo import compiled_autograd
 from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import AttrSource, DictGetItemSource
 from torch._dynamo.variables import TensorVariable, VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
@@ -124,10 +125,29 @@ def mend_traced_grads(held: type, earlier: Any, trigger: type) -> None:
     TensorVariable.call_method = call_triggers_too  # type: ignore[method-assign, assignment]
 
 
+@functools.cache
+def before_any_backend(rewrite: Callable[[torch.fx.GraphModule, Any], None]) -> None:
+    """Has Dynamo pass each graph and its inputs to `rewrite`, unless it is exporting."""
+    call = OutputGraph.call_user_compiler
+
+    def rewrite_first(output: Any, module: torch.fx.GraphModule, inputs: Any) -> Any:
+        if not output.export and not torch.compiler._is_exporting_flag:
+            rewrite(module, inputs)
+        return call(output, module, inputs)
+
+    OutputGraph.call_user_compiler = rewrite_first  # type: ignore[method-assign, assignment]
+
+
 def _real(variable: Any) -> torch.nn.Parameter | None:
     """The Parameter that one of Dynamo's variables stands for, if it is an input of the graph."""
     argument = variable.as_proxy().node.meta.get("grapharg") if isinstance(variable, TensorVariable) else None
     return argument.example if argument and isinstance(argument.example, torch.nn.Parameter) else None
+
+
+def before_compiling(callback: Callable[[Any], None]) -> None:
+    """Until `torch.compiler.reset()`."""
+    if callback not in torch._dynamo.callback_handler.start_callbacks:
+        torch._dynamo.callback_handler.register_start_callback(callback)
 
 
 def only_inlined(function: Any) -> Any:

@@ -4,7 +4,7 @@ from .batches import Pieces, Unpacked, locate_bags, pack
 from .launcher import Address, Launcher, Length, Size
 from .lookups import LookupPlan, reading_variant
 from .sweep import SweepPlan
-from .update import PendingGradient, Target, UpdatePlan, connected
+from .update import PendingGradient, Target, UpdatePlan, by_launch
 
 __all__ = [
     "Address",
@@ -18,7 +18,7 @@ __all__ = [
     "Target",
     "Unpacked",
     "UpdatePlan",
-    "connected",
+    "by_launch",
     "locate_bags",
     "pack",
     "reading_variant",

@@ -18,6 +18,7 @@ class SweepPlan:
         self.launcher, self._launches = launcher, []
         by_type: dict[Sweep, list[Target]] = {}
         for target, visits in targets:
+            target = target._replace(state=target.state[-len(target.rule.state) :])  # a rule may need only the stamps
             row_type = RowType(launcher.constant(target.weight.shape[1]), target.weight.dtype, target.rule)
             by_type.setdefault(Sweep(launcher.backend, row_type, visits), []).append(target)
         for source, own in by_type.items():

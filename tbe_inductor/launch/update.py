@@ -1,7 +1,7 @@
 """The launches that sum each touched row's gradients and apply a rule to it."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +24,7 @@ class PendingGradient(NamedTuple):
     batch: Batch
     grad: Buffer
     tables: tuple[int | None, ...]  # the number of each table among the optimizer's, or None if it is not to update it
+    scale: Buffer | None = None  # of all of `grad`
 
 
 class Target(NamedTuple):
@@ -47,27 +48,19 @@ class Target(NamedTuple):
         return [*self.state] if self.rule.new_weight is None else [self.weight, *self.state]
 
 
-def connected(gradients: Sequence[PendingGradient]) -> Sequence[Sequence[PendingGradient]]:
-    """Groups gradients so that no two groups train the same table."""
-    if len(gradients) == 1:
-        return [gradients]
-    sharers: dict[int | None, list[int]] = {}
-    for position, gradient in enumerate(gradients):
-        for number in gradient.tables:
-            sharers.setdefault(number, []).append(position)
-    sharers.pop(None, None)
-    groups, seen = [], set()
-    for first in range(len(gradients)):
-        if first in seen:
-            continue
-        members = [first]
-        seen.add(first)
-        for member in members:  # which grows
-            found = {other for number in gradients[member].tables for other in sharers.pop(number, ())} - seen
-            seen |= found
-            members += found
-        groups.append([gradients[member] for member in sorted(members)])
-    return groups
+def by_launch(gradients: Sequence[PendingGradient], device_of: Callable[[Buffer], Any]) -> list[list[PendingGradient]]:
+    """One launch takes all on a device, unless their bounds checks differ. Those that share a table stay together."""
+    groups: dict[Any, list[PendingGradient]] = {}
+    for gradient in gradients:
+        groups.setdefault((device_of(gradient.grad), gradient.spec.bounds_check), []).append(gradient)
+    joined: list[tuple[set[int | None], list[PendingGradient]]] = []
+    for group in groups.values() if len(groups) > 1 else ():
+        tables = {number for gradient in group for number in gradient.tables} - {None}
+        for other in [other for other in joined if other[0] & tables]:
+            joined.remove(other)
+            tables, group = tables | other[0], other[1] + group
+        joined.append((tables, group))
+    return [group for _, group in joined] or list(groups.values())
 
 
 class UpdatePlan:
@@ -106,13 +99,15 @@ class UpdatePlan:
 
     def bind(self, gradients: Sequence[PendingGradient], hypers: Buffer) -> tuple[Variant, dict[str, Any]]:
         """The arguments of `run`. Making them writes to no table."""
-        launcher, (_, batch, grad, _) = self.launcher, gradients[0]
+        launcher, (_, batch, grad, _, scale) = self.launcher, gradients[0]
         if len(gradients) == 1:
-            grad, stride = launcher.by_rows(grad)
+            grad, stride = launcher.by_rows(_scaled(grad, scale))
         else:
-            flat = [launcher.call(aten.reshape.default, gradient.grad, [-1]) for gradient in gradients]
+            is_shared = all(gradient.scale is scale for gradient in gradients)
+            grads = [own.grad if is_shared else _scaled(own.grad, own.scale) for own in gradients]
+            flat = [launcher.call(aten.reshape.default, own, [-1]) for own in grads]
             batch, stride = concatenate(launcher, [gradient.batch for gradient in gradients]), 0
-            grad = launcher.contiguous(launcher.call(aten.cat.default, flat))
+            grad = launcher.contiguous(_scaled(launcher.call(aten.cat.default, flat), scale if is_shared else None))
         inputs = Inputs.of(launcher.backend, batch, grad.dtype)
         if inputs not in self._variants:
             self._variants[inputs] = Variant.of("update", self.specs, self.row_types, inputs)
@@ -160,6 +155,11 @@ class UpdatePlan:
             written = [buffer for target in targets for buffer in target.written]
             programs = floor_div(N, row_type.window) + 1
             launcher.run(variant, arguments, written, kernel=f"update{i}", programs=programs, warps=warps)
+
+
+def _scaled(grad: Buffer, scale: Buffer | None) -> Buffer:
+    """float32 keeps what unscaling makes small. Only an eager gradient has a scale."""
+    return grad if scale is None else grad.float() * scale
 
 
 def _address(buffer: Buffer | None) -> Any:

@@ -80,12 +80,20 @@ def _(weight: Any, is_zeroed: bool, _: bool) -> Any:
     return codegen.fallback(held.earlier)(weight, is_zeroed, use == "dense")
 
 
+@lowers(held.penalty_grad)
+def _(weight: Any, power: int, coefficient: Any, total: Any) -> Any:
+    if _uses(inductor.graph())[inductor.current_node()] != "dense":
+        return codegen.fallback(held.penalty_grad)(weight, power, coefficient, total)
+    rows = inductor.lowering_of(aten.sign.default)(weight) if power == 1 else weight
+    return inductor.lowering_of(aten.mul.Tensor)(rows, coefficient)
+
+
 @lowers(held.outlasting, gives_tensors=False)
 def _(grads: list[Any]) -> list[Any]:
     found: list[Any] = [None if isinstance(grad, Terms) else grad for grad in grads]
     numbers = [number for number, grad in enumerate(grads) if isinstance(grad, Terms)]
     examples = inductor.current_node().meta["val"]
-    for spec, batch, grad, tables in by_lookup(numbers, [grads[number] for number in numbers]):
+    for spec, batch, grad, tables, _ in by_lookup(numbers, [grads[number] for number in numbers]):
         dtypes = encode_dtypes([None if number is None else examples[number].dtype for number in tables])
         made = codegen.fallback(held.table_grads)(*batch, spec.text, grad, dtypes, HELD)
         for number, own in zip([number for number in tables if number is not None], made, strict=True):
@@ -120,7 +128,7 @@ def _uses(graph: fx.Graph) -> dict[fx.Node, str]:
     for node in graph.nodes:
         sources = _sources(node)
         is_made = node.target is operator.getitem and node.all_input_nodes[0].target is held.table_grads
-        if is_made or node.target is held.earlier:
+        if is_made or node.target in (held.earlier, held.penalty_grad):
             groups[node] = {node}
         elif sources and all(source in groups for source in sources):
             merged = {node}.union(*(groups[source] for source in sources))
@@ -134,11 +142,14 @@ def _uses(graph: fx.Graph) -> dict[fx.Node, str]:
     dense = {node for node in groups if not all(map(_takes_held, readers[node]))}
 
     def is_only_stepped(grad: fx.Node, update: fx.Node) -> bool:
-        """Whether it is the sum of this graph's lookups, and nothing but `update` needs it as a tensor."""
+        """Whether it is the sum of this graph's lookups alone, and nothing but `update` needs it as a tensor."""
         if grad not in groups or any(u is not update and u.target is not held.outlasting for u in readers[grad]):
             return False
-        is_from_outside = any(member.target is held.earlier and not member.args[1] for member in groups[grad])
-        return not is_from_outside and any(member.target is operator.getitem for member in groups[grad])
+        is_for_host = any(
+            member.target is held.penalty_grad or (member.target is held.earlier and not member.args[1])
+            for member in groups[grad]
+        )
+        return not is_for_host and any(member.target is operator.getitem for member in groups[grad])
 
     native: set[fx.Node] = set()
     for update in graph.find_nodes(op="call_function", target=training.update):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._compat import codegen, inductor
-from ..launch import PendingGradient, SweepPlan, Target, UpdatePlan, connected
+from ..launch import PendingGradient, SweepPlan, Target, UpdatePlan, by_launch
 from ..ops import training
 from ..ops.training import TracedStep
 from ..rules import Rule
@@ -32,7 +32,7 @@ def _(
         own, seed = [next(tensors) for _ in rule.state], next(remaining_seeds) if rule.stochastic_rounding else None
         target = targets[table.number] = Target(weight, rule, count, own, seed, table.first_hyper, None, torch_step)
         sweeps += [(target._replace(rule=Rule.by_key[key]), visits) for key, visits in table.sweeps]
-    for group in connected(by_lookup(step.graded, grads)):
+    for group in by_launch(by_lookup(step.graded, grads), inductor.device_of):
         _update(group, targets, hypers)
     if sweeps:
         launcher = GraphLauncher(inductor.device_of(hypers))

@@ -18,12 +18,12 @@ from torch.overrides import TorchFunctionMode
 from .. import _compat, binding
 from .._compat import engine
 from ..errors import ConfigError
-from ..ops import replicated
+from ..ops import owners, replicated
 from ..ops.owners import Owner
-from ..ops.stock import look_up
+from ..ops.stock import look_up, single_spec
 from ..runtime import bounds
 from ..runtime.loader import unsupported_device
-from ..spec import FLOAT_DTYPES, INDEX_DTYPES, MAX_DIM, FeatureSpec, Spec, TableSpec
+from ..spec import FLOAT_DTYPES, INDEX_DTYPES, MAX_DIM, TableSpec
 
 Stock = nn.Embedding | nn.EmbeddingBag
 
@@ -69,15 +69,13 @@ def _table_spec(name: str, options: Options, rows: int, dim: int) -> TableSpec:
     return TableSpec(name, rows, dim, options.mode or "sum", padding_idx)
 
 
-def single_spec(table: TableSpec, pooled: bool, output_dtype: torch.dtype, sparse: bool = False) -> str:
-    return Spec((table,), (FeatureSpec(table.name, 0),), pooled, output_dtype, "error", sparse, stock=True).text
-
-
 @functools.lru_cache(maxsize=4096)
-def _described(name: str, options: tuple[Any, ...], shape: tuple[int, ...], dtype: torch.dtype) -> tuple[str, str]:
+def _described(
+    name: str, options: tuple[Any, ...], shape: tuple[int, ...], dtype: torch.dtype, device: Any
+) -> tuple[str, str]:
     """The text of a lookup's spec, or else what keeps it from having one."""
     options = Options(*options)
-    if reason := _unsupported(options, shape, dtype):
+    if reason := _unsupported(options, shape, dtype) or (device and unsupported_device(device)):
         return "", reason
     return single_spec(_table_spec(name, options, *shape), options.mode is not None, dtype, options.sparse), ""
 
@@ -177,25 +175,52 @@ class _Lookups:
             self.owner.note(weight)
 
     def call(self, weight: Tensor, options: Options, input: Any) -> "LookUp | None":
-        """None where torch's own lookup is to run."""
         owner = self.owner
-        if owner is None or not owner.text or _compat.is_exporting() or engine.is_transformed():
-            return None
-        if type(weight) is not nn.Parameter or not weight.requires_grad:
+        if owner is None or not (look_up := lookup_for(owner, self.name, weight, options, input)):
             return None
         if weight is not self.weight() and not torch.compiler.is_dynamo_compiling():
             self.note(weight)
-        _compat.guard_parameter(weight)
-        replicated.note_active_ddp()
-        spec, refusal = _describe(self.name, tuple(options), tuple(weight.shape), weight.dtype)
-        if refusal and owner.is_rule:
-            raise ConfigError(f"Table {self.name!r} now has {refusal}, which its optimizer cannot train.")
-        if not owner.is_rule and (refusal or not _is_ordinary(input) or not _has_kernels(weight.device)):
-            return None
-        if options.sparse and _compat.has_gradient_hooks(weight):  # which may return a real sparse tensor
-            return None
-        text = owner.text
-        return lambda *arguments: look_up(*arguments, spec, weight, None, text)
+        return look_up
+
+
+def lookup_for(owner: Owner, name: str, weight: Tensor, options: Options, input: Any) -> "LookUp | None":
+    """None where torch's own lookup is to run."""
+    if not owner.text or not owners.is_parameter(weight) or not weight.requires_grad or _compat.is_exporting():
+        return None
+    is_eager = not torch.compiler.is_compiling()
+    if not owner.is_rule and (
+        not _is_ordinary(input) or (is_eager and _is_sooner_in_torch(owner, weight, options, input))
+    ):
+        return None
+    if engine.is_transformed():
+        return None
+    _compat.guard_parameter(weight)
+    replicated.note_active_ddp()
+    arguments = name, tuple(options), tuple(weight.shape), weight.dtype, None if owner.is_rule else weight.device
+    spec, refusal = (_described if is_eager else _describe)(*arguments)
+    if refusal and owner.is_rule:
+        raise ConfigError(f"Table {name!r} now has {refusal}, which its optimizer cannot train.")
+    if refusal or (options.sparse and _compat.has_gradient_hooks(weight)):  # a hook may return a real sparse tensor
+        return None
+    text = owner.text
+    return lambda *arguments: look_up(*arguments, spec, weight, None, text)
+
+
+def _is_sooner_in_torch(owner: Owner, weight: Tensor, options: Options, input: Tensor) -> bool:
+    """A sparse gradient of torch's is a held one already. It costs no Python, but a bag's has a row for each id."""
+    if options.sparse:
+        is_cheap = options.mode is None or input.numel() * weight.shape[-1] < owners.FEW_ELEMENTS
+        return is_cheap and not owners.fuses_small()
+    return not owner.touched_only and owners.is_small(weight)
+
+
+def redirect(lookup_for: Callable[..., "LookUp | None"], function: Any, args: Any, kwargs: Any) -> Tensor | None:
+    """The result of `F.embedding` or `F.embedding_bag` by our op, if `lookup_for` takes the table, options and ids."""
+    if (function is functional.embedding or function is functional.embedding_bag) and torch.is_grad_enabled():
+        input, weight, options, rest = (_embedding if function is functional.embedding else _bag)(*args, **kwargs)
+        if call := lookup_for(weight, options, input):
+            return embed(call, input) if options.mode is None else embed_bags(call, input, *rest)
+    return None
 
 
 class _Redirection(TorchFunctionMode):
@@ -206,12 +231,11 @@ class _Redirection(TorchFunctionMode):
         self.lookups, self.weight = lookups, weight
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if (function is functional.embedding or function is functional.embedding_bag) and torch.is_grad_enabled():
-            input, weight, options, rest = (_embedding if function is functional.embedding else _bag)(*args, **kwargs)
-            if weight is self.weight and (call := self.lookups.call(weight, options, input)):
-                return embed(call, input) if options.mode is None else embed_bags(call, input, *rest)
-        return function(*args, **kwargs)
+        output = redirect(self.call, function, args, kwargs or {})
+        return function(*args, **kwargs or {}) if output is None else output
+
+    def call(self, weight: Tensor, options: Options, input: Any) -> "LookUp | None":
+        return self.lookups.call(weight, options, input) if weight is self.weight else None
 
 
 def _embedding(
@@ -234,11 +258,6 @@ def _is_ordinary(input: Any) -> bool:
     if type(input) is Tensor and not input.is_nested:
         return True
     return getattr(input, "layout", None) == torch.jagged or (torch.compiler.is_compiling() and not input.is_nested)
-
-
-@torch.compiler.assume_constant_result
-def _has_kernels(device: torch.device) -> bool:
-    return not unsupported_device(device)
 
 
 # Takes the ids, offsets, per-sample weights and `include_last_offset` of one table's lookup.

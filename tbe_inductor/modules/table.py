@@ -131,7 +131,7 @@ class TableDict(NamedTables):
         for weight in weights:
             _compat.guard_parameter(weight)
         pairs = zip(tables, weights, strict=True)
-        return owners.join([table.owner.text if type(weight) is nn.Parameter else "" for table, weight in pairs])
+        return owners.join([table.owner.text if owners.is_parameter(weight) else "" for table, weight in pairs])
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in super().__getstate__().items() if key != "_view"}

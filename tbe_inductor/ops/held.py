@@ -24,15 +24,13 @@ from ..spec import Spec, TableSpec
 from . import library
 from .owners import HELD, TERMS, decode_dtypes
 from .parts import Call, Part, pending
+from .penalty import Basis, Penalty
 
 aten = torch.ops.aten
 _DETACH = aten.detach.default
 _FEW_BYTES, _MOST_PARTS = 1 << 20, 64  # that are not worth merging
 _NO_MEMORY = "A table's gradient holds ids and rows, and has no memory of the table's size. Pass `grad + 0` instead."
-OTHER_USE = (
-    "its weight is used other than through its module (a tied layer, a penalty, indexing), or a hook, DDP, "
-    "create_graph, compiled autograd or a compiled step made its gradient"
-)
+OTHER_USE = "its weight is also used outside its module"
 
 # What an op does to a held gradient, or to a mask made from one. `held_ops` fills these.
 HANDLERS: dict[Any, Callable[..., Any]] = {}
@@ -41,7 +39,7 @@ MASK_HANDLERS: dict[Any, Callable[..., Any]] = {}
 
 @dataclasses.dataclass(eq=False)
 class Content:
-    """What a gradient shares with its aliases: the sum of `parts`, until that has become `full`."""
+    """What a gradient shares with its aliases: the sum of `parts` and `penalties`, until that has become `full`."""
 
     table: TableSpec
     is_sparse: bool  # whether it stands for a sparse tensor
@@ -49,6 +47,7 @@ class Content:
     full: Tensor | None = None
     cause: str = ""  # of its being full
     is_negated: bool = False  # a mask is true where the parts are not zero, or if negated where they are
+    penalties: tuple[Penalty, ...] = ()
 
     def rows(self) -> tuple[Tensor, Tensor]:
         """The rows that were looked up, each once, and their float32 gradients. There have to be parts."""
@@ -91,24 +90,36 @@ class HeldGradient(Tensor):
         self.content = content
         return self
 
-    def with_parts(self, parts: Iterable[Part]) -> "HeldGradient":
-        return HeldGradient(Content(self.content.table, self.content.is_sparse, tuple(parts)), self.dtype, self.device)
+    def with_parts(self, parts: Iterable[Part], penalties: Iterable[Penalty] = ()) -> "HeldGradient":
+        own = tuple(penalties)
+        content = Content(self.content.table, self.content.is_sparse and not own, tuple(parts), penalties=own)
+        return HeldGradient(content, self.dtype, self.device)
 
     def ordinary(self, cause: str) -> Tensor:
         content = self.content
         if content.full is None:
             content.full = self._made_full()
-            content.parts, content.cause = (), cause
+            content.parts, content.penalties, content.cause = (), (), cause
         return content.full
 
     @torch.inference_mode(False)
     @torch.no_grad()
     def _made_full(self) -> Tensor:
         content = self.content
-        empty = torch.zeros(self.shape, dtype=self.dtype, device=self.device, layout=torch.sparse_coo)
-        full = content.entries().to(self.device, self.dtype) if content.parts else empty
-        full = full if content.is_sparse else full.coalesce().to_dense()
+        if content.is_sparse:
+            empty = torch.zeros(self.shape, dtype=self.dtype, device=self.device, layout=torch.sparse_coo)
+            return content.entries().to(self.device, self.dtype) if content.parts else empty
+        first, *others = [own.dense() for own in content.penalties] or [
+            torch.zeros(self.shape, dtype=self.dtype, device=self.device)
+        ]
+        full = self.add_rows_to(first.add_(*others) if others else first)
         return ~full if content.is_negated else full
+
+    def add_rows_to(self, dense: Tensor) -> Tensor:
+        if self.content.parts:
+            ids, values = self.content.rows()
+            dense.index_add_(0, ids.to(dense.device), values.to(dense))
+        return dense
 
     @classmethod
     @engine.only_inlined  # the op may have been called from a compiled function, at a graph break
@@ -122,10 +133,10 @@ class HeldGradient(Tensor):
         cause = f"{op.overloadpacket.__name__} was called on its gradient"
         if torch.Tag.inplace_view in op.tags and op is not aten.detach_.default and isinstance(args[0], HeldGradient):
             return _reshape_in_place(op, cause, *args, **kwargs)
-        if op in (aten.add_.Tensor, aten.add.Tensor):
-            cause = OTHER_USE if engine.current_pass() is not None else cause
-            if args[0].is_sparse and not getattr(args[1], "is_sparse", True):
-                return _add_dense(op, *args, **kwargs)
+        if op in (aten.add_.Tensor, aten.add.Tensor) and engine.current_pass() is not None:
+            return _accumulate(op, *args, **kwargs)
+        if op in (aten.add_.Tensor, aten.add.Tensor) and args[0].is_sparse and not getattr(args[1], "is_sparse", True):
+            return _accumulate(op, *args, **kwargs)
         given, options = _compat.map_leaves(HeldGradient, lambda held: held.ordinary(cause), (args, kwargs))
         result = op(*given, **options)
         return args[0] if result is given[0] else result
@@ -211,6 +222,10 @@ def is_small(value: object) -> bool:
     return isinstance(value, HeldGradient) and value.content.full is None
 
 
+def has_only_rows(value: Any) -> bool:
+    return is_small(value) and not value.content.penalties
+
+
 def hold(call: Call, dtypes: Sequence[torch.dtype | None]) -> list[Tensor]:
     """A gradient for each of the call's tables."""
     spec, device = call.spec, call.grad.device
@@ -240,7 +255,8 @@ def gradients_of(grads: Iterable[tuple[int, TableSpec, torch.device, Tensor]]) -
         if isinstance(grad, HeldGradient) and grad.content.parts:
             parts += [(number, part) for part in grad.content.parts]
         else:
-            (ids, values), table = rows_of(grad), grad.content.table if isinstance(grad, HeldGradient) else table
+            is_coo = not is_small(grad) and grad.is_sparse  # the kernel sums by row, with no wait for a GPU
+            ids, values = _compat.entries(ordinary(grad)) if is_coo else rows_of(grad)
             parts.append((number, Part(Call.of_rows(table, ids.to(device), values.to(device)), 0)))
     return pending(parts)
 
@@ -267,13 +283,32 @@ def dense_cause(grad: Tensor) -> str:
     return OTHER_USE
 
 
-def _add_dense(op: Any, first: Any, second: Tensor, **options: Any) -> Tensor:
-    """Autograd would have put the sparse one second, but takes it for a dense one."""
-    total = torch.add(ordinary(first).to_dense(), ordinary(second), **options)
+def _accumulate(op: Any, first: Any, second: Any, alpha: float = 1) -> Tensor:
+    """Autograd's sum of a held gradient and another, which it takes for dense whatever it stands for."""
+    small, other = (first, second) if is_small(first) else (second, first)
+    other = ordinary(other) if isinstance(other, Tensor) else other
+    is_dense = (
+        isinstance(other, Tensor) and not other.is_sparse and (other.shape, other.dtype) == (small.shape, small.dtype)
+    )
+    if has_only_rows(small) and is_dense and alpha == 1:  # with no second table of zeros
+        total = small.add_rows_to(other if small is second and op is aten.add_.Tensor else other.clone())
+    else:
+        left, right = _compat.map_leaves(HeldGradient, ordinary, (first, second))
+        left = left.to_dense() if left.is_sparse and not getattr(right, "is_sparse", False) else left
+        total = op(left, right, alpha=alpha)
     if op is aten.add.Tensor:
         return total
-    first.content.full, first.content.is_sparse, first.content.cause = total, False, OTHER_USE
+    if isinstance(first, HeldGradient):
+        content = first.content
+        content.parts, content.penalties, content.full, content.is_sparse = (), (), total, total.is_sparse
+        content.cause = OTHER_USE
     return first
+
+
+def _penalty_grad(weight: Tensor, power: int, coefficient: Tensor, total: Tensor) -> Tensor:
+    table = TableSpec("", weight.shape[0], weight.shape[1], "sum", None)
+    penalty = Penalty(Basis.of(weight), power, coefficient.clone(), total.clone())
+    return HeldGradient(Content(table, False, penalties=(penalty,)), weight.dtype, weight.device)
 
 
 def keep(
@@ -333,3 +368,10 @@ def _outlasting(grads: Sequence[Tensor]) -> list[Tensor]:
 # Copies that outlast the graph, of gradients that its own update reads too.
 outlasting = library.define("outlasting_grads(Tensor[] grads) -> Tensor[]", _outlasting, _outlasting, on_host=True)
 HANDLERS[outlasting] = _outlasting
+
+penalty_grad = library.define(
+    "penalty_grad(Tensor weight, int power, Tensor coefficient, Tensor total) -> Tensor",
+    _penalty_grad,
+    lambda weight, *_: torch.empty_like(weight),
+    on_host=True,
+)

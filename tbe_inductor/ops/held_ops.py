@@ -10,47 +10,52 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .held import HANDLERS, MASK_HANDLERS, HeldGradient, is_small, rows_of
-from .parts import Call, Part, pending, squared_norms
+from . import norms, penalty
+from .held import HANDLERS, MASK_HANDLERS, Content, HeldGradient, has_only_rows, is_small, ordinary, rows_of
+from .parts import Call, Factor, Part
 
 aten = torch.ops.aten
 
 
-def _factor(value: Any) -> Tensor | None:
+def _factor(value: Any) -> Factor | None:
     if isinstance(value, Tensor):
         promotes = value.dim() > 2 or (value.dim() > 0 and value.dtype == torch.float64)
-        return value if value.numel() == 1 and not promotes and not isinstance(value, HeldGradient) else None
-    return torch.tensor(value, dtype=torch.float32, device="cpu") if math.isfinite(value) else None
+        return Factor(value) if value.numel() == 1 and not promotes and not isinstance(value, HeldGradient) else None
+    return Factor(torch.tensor(value, dtype=torch.float32, device="cpu")) if math.isfinite(value) else None
 
 
 def _mul(held: Any, value: Any) -> Any:
     held, value = (held, value) if is_small(held) else (value, held)
-    if not is_small(held) or (factor := _factor(value)) is None:
+    if not is_small(held) or (factor := value if isinstance(value, Factor) else _factor(value)) is None:
         return NotImplemented
-    return held.with_parts(part.scaled(factor) for part in held.content.parts)
+    parts = [part._replace(scale=factor.times(part.scale, part.call.grad.device)) for part in held.content.parts]
+    penalties = [own._replace(scale=factor.times(own.scale, held.device)) for own in held.content.penalties]
+    return held.with_parts(parts, penalties)
 
 
 def _div(held: Any, value: Any) -> Any:
-    factor = _factor(value) if is_small(held) else None
-    return NotImplemented if factor is None or (not isinstance(value, Tensor) and not value) else _mul(held, 1 / factor)
+    is_zero = not isinstance(value, Tensor) and not value
+    factor = _factor(value) if is_small(held) and not is_zero else None
+    return NotImplemented if factor is None else _mul(held, 1 / factor.value)
 
 
 def _add(first: Any, second: Any, alpha: float = 1) -> Any:
     if not is_small(first) or not is_small(second) or first.shape != second.shape:
         return NotImplemented
-    if first.is_sparse != second.is_sparse:
-        first = first.clone()
-        first.content.is_sparse = False
-    total = first.with_parts(first.content.parts + (second if alpha == 1 else _mul(second, alpha)).content.parts)
-    total.content.bound()
-    return total
+    one, other = first.content, (second if alpha == 1 else _mul(second, alpha)).content
+    if (penalties := penalty.merged(one.penalties + other.penalties)) is None:
+        return NotImplemented
+    table, is_sparse = (one if one.parts else other).table, one.is_sparse and other.is_sparse
+    total = Content(table, is_sparse, one.parts + other.parts, penalties=penalties)
+    total.bound()
+    return HeldGradient(total, first.dtype, first.device)
 
 
 def _elementwise(op: Any, keeps_zero: Callable[..., bool]) -> Callable[..., Any]:
     """For an op that needs each row's parts summed first."""
 
     def apply(held: Any, *args: Any, **kwargs: Any) -> Any:
-        if not is_small(held) or not keeps_zero(*args, **kwargs):
+        if not has_only_rows(held) or not keeps_zero(*args, **kwargs):
             return NotImplemented
         if not held.content.parts:
             return held.clone()
@@ -96,7 +101,7 @@ def _in_place(function: Callable[..., Any]) -> Callable[..., Any]:
     def apply(held: Any, *args: Any, **kwargs: Any) -> Any:
         if not is_small(held) or (result := function(held, *args, **kwargs)) is NotImplemented:
             return NotImplemented
-        held.content.parts, held.content.is_sparse = result.content.parts, result.content.is_sparse
+        vars(held.content).update(vars(result.content))
         return held
 
     return apply
@@ -105,7 +110,7 @@ def _in_place(function: Callable[..., Any]) -> Callable[..., Any]:
 def _zero(held: Any) -> Any:
     if not held.content.drop_full():
         return NotImplemented
-    held.content.parts = ()
+    held.content.parts = held.content.penalties = ()
     return held
 
 
@@ -113,7 +118,7 @@ def _reduction(op: Any) -> Callable[..., Any]:
     """For an op over all elements, to which any number of zeros are as one."""
 
     def apply(held: Any, *args: Any, **kwargs: Any) -> Any:
-        if not is_small(held):
+        if not has_only_rows(held):
             return NotImplemented
         values = rows_of(held)[1].to(held.device, held.dtype)
         values = values if len(values) == len(held) else torch.cat([values, values.new_zeros(1, held.shape[1])])
@@ -123,23 +128,24 @@ def _reduction(op: Any) -> Callable[..., Any]:
 
 
 def _norms(grads: Sequence[Any], ord: float = 2, dtype: torch.dtype | None = None) -> list[Tensor]:
-    """Those of the small ones take one launch for each device."""
+    """The 2-norms of the small ones take one launch for each device."""
     found: dict[int, Tensor] = {}
-    small = [i for i, grad in enumerate(grads) if is_small(grad) and grad.content.parts and ord == 2]
-    for device in {grads[i].content.parts[0].call.grad.device for i in small}:
-        own = [i for i in small if grads[i].content.parts[0].call.grad.device == device]
-        if gradients := pending((n, part) for n, i in enumerate(own) for part in grads[i].content.parts):
-            norms = squared_norms(gradients, [grads[i].content.table for i in own]).sqrt()
-            found.update(zip(own, norms.to(grads[own[0]].device, dtype or grads[own[0]].dtype).unbind(), strict=True))
+    for device, positions in norms.by_device(grads if ord == 2 else ()).items():
+        own = norms.squared([grads[i] for i in positions], device).sqrt()
+        found.update(
+            zip(positions, own.to(grads[positions[0]].device, dtype or grads[positions[0]].dtype), strict=True)
+        )
     if others := [i for i, grad in enumerate(grads) if not isinstance(grad, HeldGradient)]:
         found.update(zip(others, aten._foreach_norm([grads[i] for i in others], ord, dtype), strict=True))
     return [found[i] if i in found else _other_norm(grad, ord, dtype=dtype) for i, grad in enumerate(grads)]
 
 
 def _other_norm(held: Any, *args: Any, **kwargs: Any) -> Tensor:
-    if is_small(held):
+    if has_only_rows(held):
         return _reduction(aten.linalg_vector_norm)(held, *args, **kwargs)
-    return aten.linalg_vector_norm(held.ordinary(""), *args, **kwargs)
+    return aten.linalg_vector_norm(
+        held.ordinary("a norm other than the 2-norm was taken of a penalty"), *args, **kwargs
+    )
 
 
 def _norm(held: Any, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
@@ -151,14 +157,17 @@ def _norm(held: Any, ord: float = 2, dim: Any = None, keepdim: bool = False, dty
 
 def _unscale(grads: list[Tensor], found_inf: Tensor, inverse: Tensor) -> None:
     small: list[Any] = list(filter(is_small, grads))
-    ceilings = [part.ceiling().to(found_inf.device) for held in small for part in held.content.parts]
-    if ceilings and not torch.stack(ceilings).sum().isfinite():  # though perhaps only where no row gets it
-        for held in small:
-            found_inf.masked_fill_(~rows_of(held)[1].isfinite().all().to(found_inf.device), 1)
-    for held in small:
-        held.mul_(inverse)
-    if others := [g.ordinary("") if isinstance(g, HeldGradient) else g for g in grads if not is_small(g)]:
+    for device, positions in norms.by_device(small).items():
+        found_inf.masked_fill_(~norms.are_finite([small[i] for i in positions], device).to(found_inf.device), 1)
+    _mul_each(small, inverse)
+    if others := [ordinary(grad) for grad in grads if not is_small(grad)]:
         aten._amp_foreach_non_finite_check_and_unscale_(others, found_inf, inverse)
+
+
+def _mul_each(grads: list[Any], value: Any) -> None:
+    factor, scale = _factor(value), _in_place(_mul)
+    if others := [ordinary(grad) for grad in grads if factor is None or scale(grad, factor) is NotImplemented]:
+        aten._foreach_mul_(others, value)
 
 
 def _each(op: Any) -> Callable[..., None]:
@@ -174,7 +183,7 @@ def _alias(held: Any) -> Tensor:
 
 
 def _clone(held: Any, *_: object, **__: object) -> Any:
-    return held.with_parts(held.content.parts) if is_small(held) else NotImplemented
+    return held.with_parts(held.content.parts, held.content.penalties) if is_small(held) else NotImplemented
 
 
 def _blank(held: Any, size: Sequence[int], *_: object, **options: Any) -> Any:
@@ -216,7 +225,9 @@ HANDLERS |= {
     aten.ne.Scalar: lambda held, other: _mask(held, lambda values: values == other, True) if other else NotImplemented,
     aten.abs.default: _elementwise(aten.abs, lambda: True),
     aten.pow.Tensor_Scalar: _elementwise(aten.pow, lambda exponent: exponent > 0),
-    aten.mean.default: lambda held, **options: held.sum(**options) / held.numel() if is_small(held) else NotImplemented,
+    aten.mean.default: lambda held, **options: (
+        held.sum(**options) / held.numel() if has_only_rows(held) else NotImplemented
+    ),
     aten.alias.default: _alias,
     **dict.fromkeys((aten.mul.Tensor, aten.mul.Scalar), _mul),
     **dict.fromkeys((aten.mul_.Tensor, aten.mul_.Scalar), _in_place(_mul)),
@@ -238,7 +249,7 @@ HANDLERS |= {
     aten._amp_foreach_non_finite_check_and_unscale_.default: _unscale,
     aten._foreach_zero_.default: _each(Tensor.zero_),
     aten._foreach_norm.Scalar: _norms,
-    **dict.fromkeys((aten._foreach_mul_.Tensor, aten._foreach_mul_.Scalar), _each(operator.imul)),
+    **dict.fromkeys((aten._foreach_mul_.Tensor, aten._foreach_mul_.Scalar), _mul_each),
     aten._foreach_div_.Scalar: _each(operator.itruediv),
     aten._foreach_clamp_min_.Scalar: _each(Tensor.clamp_min_),
     aten._foreach_clamp_max_.Scalar: _each(Tensor.clamp_max_),

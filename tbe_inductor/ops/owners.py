@@ -7,16 +7,19 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .._compat import environment_reader
 from ..spec import dtype_name
 
 # What a lookup is told of each table. Any other has "", and gets an ordinary gradient.
 HELD = "held"
 TERMS = "terms"  # held, and never summed ahead of the update, whose `max_gradient` clamps each term
 
+FEW_ELEMENTS = 1 << 17
+_fuse_small = environment_reader("TBE_FUSE_SMALL")
 _owners: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 
@@ -30,6 +33,9 @@ class Owner:
     placement: str = "device"
     touched_only: bool = False
     cause: str = ""  # of a gradient as large as the table
+    other_use: str = ""  # of its weight, in the program's words, once one has been seen
+    was_watched: bool = False
+    gains_by_watch: bool = False
     module: Callable[[], Any] = types.NoneType  # a weak reference to its first
     hook: Callable[[Tensor], None] | None = None  # to be called when a backward has given it a gradient
     _hooks: WeakIdKeyDictionary = dataclasses.field(default_factory=WeakIdKeyDictionary)
@@ -57,6 +63,27 @@ def of(weight: object) -> Owner | None:
     """Unless it has resigned."""
     owner = _owners.get(weight) if isinstance(weight, Tensor) else None
     return owner if owner and owner.text else None
+
+
+def is_parameter(weight: Tensor) -> bool:
+    """And of no subclass but ours. Dynamo traces this."""
+    return type(weight) is nn.Parameter or type(weight).__name__ == "WatchedParameter"
+
+
+def takes_penalties(weight: Tensor) -> bool:
+    """Whether the optimizer's rule visits all rows that have a gradient, as torch's do."""
+    owner = of(weight)
+    is_exact = owner is not None and not owner.is_rule and not owner.touched_only
+    return is_exact and weight.dtype == torch.float32 and weight.is_contiguous()
+
+
+def is_small(weight: Tensor) -> bool:
+    """Whether torch steps all its rows in the time that our Python takes for one table."""
+    return weight.numel() < FEW_ELEMENTS and not fuses_small()
+
+
+def fuses_small() -> bool:
+    return _fuse_small() not in (None, b"", b"0", "", "0")
 
 
 def join(texts: Sequence[str]) -> str:

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -12,12 +11,18 @@ from torch import Tensor
 
 from ..launch import PendingGradient, Target, UpdatePlan
 from ..meta import Batch
-from ..rules import SQUARED_NORM
+from ..rules import Rule
 from ..runtime import bounds
 from ..runtime.launcher import launcher_for
 from ..spec import FeatureSpec, Spec, TableSpec
 from . import sparse
 from .owners import encode_dtypes
+
+
+@functools.lru_cache(maxsize=4096)
+def _unpooled(table: TableSpec) -> Spec:
+    plain = TableSpec(table.name, table.rows, table.dim, "sum", None, False, False, *table[7:])
+    return Spec.parse(Spec((plain,), (FeatureSpec(table.name, 0),), False, torch.float32, "error", False).text)
 
 
 @dataclasses.dataclass(eq=False)
@@ -36,22 +41,14 @@ class Call:
     @staticmethod
     def of_rows(table: TableSpec, ids: Tensor, values: Tensor) -> "Call":
         """A gradient that has `values` for the rows `ids`."""
-        plain = TableSpec(table.name, table.rows, table.dim, "sum", None, False, False, *table[7:])
-        spec = Spec.parse(Spec((plain,), (FeatureSpec(table.name, 0),), False, torch.float32, "error", False).text)
-        offsets = torch.arange(2, device=ids.device) * len(ids)
+        spec = _unpooled(table)
+        offsets = torch.arange(0, len(ids) + 1, len(ids), device=ids.device) if len(ids) else ids.new_zeros(2)
         return Call(spec, Batch(ids, offsets, None, None), values.float(), [0])
 
     @functools.cached_property
     def share(self) -> int:
         """The bytes that it keeps, for each of its tables."""
         return sum(own.nbytes for own in (self.grad, *self.batch[:3]) if own is not None) // len(self.tables)
-
-    @functools.cached_property
-    def ceiling(self) -> Tensor:
-        """No element of a row's gradient is larger."""
-        factors = [own for own in (self.grad, self.batch.per_sample_weights) if own is not None and own.numel()]
-        start = self.grad.new_full((), len(self.batch.indices), dtype=torch.float32)
-        return math.prod((torch.stack(own.aminmax()).abs().max() for own in factors), start=start)
 
     def take_rows(self, table: int) -> Tensor:
         """A sparse float32 tensor, with a row for each id. Those of all tables are gathered at once, and wait here."""
@@ -71,16 +68,23 @@ class Part(NamedTuple):
     table: int  # a position in the call's spec
     scale: Tensor | None = None  # 0-d
 
-    def scaled(self, factor: Tensor) -> "Part":
-        factor = factor.to(self.call.grad.device, torch.float32, copy=True).reshape(())
-        return self._replace(scale=factor if self.scale is None else factor * self.scale)
-
-    def ceiling(self) -> Tensor:
-        return self.call.ceiling if self.scale is None else self.call.ceiling * self.scale.abs()
-
     def rows(self) -> Tensor:
         rows = self.call.take_rows(self.table)
         return rows if self.scale is None else rows * self.scale
+
+
+class Factor:
+    """Multiplies scales. Those that were one tensor stay one, so that a launch can apply it to all its tables."""
+
+    def __init__(self, value: Tensor) -> None:
+        self.value = value
+        self._products: dict[tuple[int, torch.device], tuple[Tensor | None, Tensor]] = {}
+
+    def times(self, scale: Tensor | None, device: torch.device) -> Tensor:
+        if (key := (id(scale), device)) not in self._products:
+            own = self.value.to(device, torch.float32, copy=True).reshape(())
+            self._products[key] = scale, own if scale is None else own * scale
+        return self._products[key][1]
 
 
 def pending(parts: Iterable[tuple[int, Part]]) -> list[PendingGradient]:
@@ -96,29 +100,38 @@ def pending(parts: Iterable[tuple[int, Part]]) -> list[PendingGradient]:
             layers.append((numbers, scales))
         numbers[table], scales[table] = number, scale
     return [
-        PendingGradient(call.spec, call.batch, _scaled(call, scales), tuple(numbers))
+        _gradient(call, numbers, scales)
         for call, layers in by_call.items()
         if call.is_valid()
         for numbers, scales in layers
     ]
 
 
-def squared_norms(gradients: Sequence[PendingGradient], tables: Sequence[TableSpec]) -> Tensor:
-    """Of the gradient of each of `tables`, which `gradients` number. It takes one update, and waits for no device."""
+def _gradient(call: Call, numbers: Sequence[int | None], scales: Sequence[Tensor | None]) -> PendingGradient:
+    used = {id(scale): scale for number, scale in zip(numbers, scales, strict=True) if number is not None}
+    if len(used) == 1:
+        return PendingGradient(call.spec, call.batch, call.grad, tuple(numbers), *used.values())
+    return PendingGradient(call.spec, call.batch, _scaled(call, scales), tuple(numbers))
+
+
+def measure(rule: Rule, gradients: Sequence[PendingGradient], weights: Sequence[Tensor], hypers: Tensor) -> Tensor:
+    """For each table, the sum of `rule` over the rows that `gradients` touch. It waits for no device.
+
+    `hypers` has a row for each table, which starts with its number.
+    """
     like, ids = gradients[0].grad, sum(len(gradient.batch.indices) for gradient in gradients)
-    state = [like.new_zeros(1 + ids, dtype=torch.float32) for _ in SQUARED_NORM.state]
+    state = like.new_zeros(2, 4 + ids - ids % 4, dtype=torch.float32).unbind()
     targets = {
-        number: Target(state[0][:1].expand(table.rows, table.dim), SQUARED_NORM, state=state, first_hyper=number)
-        for number, table in enumerate(tables)
+        n: Target(weight, rule, state=state, first_hyper=n * hypers.shape[1]) for n, weight in enumerate(weights)
     }
     plan = UpdatePlan(launcher_for(like.device), gradients, targets)
-    plan.run(*plan.bind(gradients, torch.arange(len(tables), dtype=torch.float64, device=like.device)))
-    return like.new_zeros(len(tables), dtype=torch.float64).index_add_(0, state[1].long(), state[0].double())
+    plan.run(*plan.bind(gradients, hypers))
+    return like.new_zeros(len(weights), dtype=torch.float64).index_add_(0, state[1].long(), state[0].double())
 
 
 def idle_tables(gradient: PendingGradient) -> list[int]:
     """The numbers of the tables for which a feature's gradient is all zero. This waits for the device."""
-    spec, batch, grad, numbers = gradient
+    spec, batch, grad, numbers, _ = gradient
     if not grad.numel():
         return []
     is_split = spec.pooled and batch.batch_sizes is None
@@ -135,8 +148,6 @@ def idle_tables(gradient: PendingGradient) -> list[int]:
 
 def _scaled(call: Call, scales: Sequence[Tensor | None]) -> Tensor:
     """The output's gradient, with each table's share multiplied. float32 keeps what unscaling makes small."""
-    if all(scale is None for scale in scales):
-        return call.grad
     spec, (indices, offsets, _, sizes), one = call.spec, call.batch, call.grad.new_ones((), dtype=torch.float32)
     factors = [one if scales[feature.table] is None else scales[feature.table] for feature in spec.features]
     T = len(factors)

@@ -12,7 +12,7 @@ from ..meta import Batch
 from ..meta.checks import check_bags, known
 from ..runtime import bounds
 from ..runtime.launcher import launcher_for
-from ..spec import INDEX_DTYPES, MAX_IDS, Spec, dtype_name
+from ..spec import INDEX_DTYPES, MAX_IDS, FeatureSpec, Spec, TableSpec, dtype_name
 from . import autograd, library, reference
 
 _unsafe_view = torch.ops.aten._unsafe_view.default
@@ -42,6 +42,10 @@ def _check_ids(any_outside: Tensor, ids: Sequence[Tensor], spec: str) -> None:
 # Raises for ids that Inductor gathers by itself. The spec has a feature for each of `ids`.
 check_ids = library.define("check_ids(Tensor any_outside, Tensor[] ids, str spec) -> ()", _check_ids, lambda *_: None)
 torch.fx.node.has_side_effect(check_ids)
+
+
+def single_spec(table: TableSpec, pooled: bool, output_dtype: torch.dtype, sparse: bool = False) -> str:
+    return Spec((table,), (FeatureSpec(table.name, 0),), pooled, output_dtype, "error", sparse, stock=True).text
 
 
 def _look_up(

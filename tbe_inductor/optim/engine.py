@@ -86,7 +86,6 @@ class Engine(abc.ABC):
         """Makes `seats` right. The tables that are `wanted` are about to be stepped."""
         wanted = set(wanted)
         if self._prepared is None or not self._is_settled(wanted) or not self._prepared.fits(*self._now(groups)):
-            wanted.update(self.seats)
             self._prepared = None
             seats = self.seats = self._make_seats(groups, wanted)
             sweeps = {number: seat.sweeps for number, seat in seats.items() if seat.sweeps}
@@ -97,7 +96,7 @@ class Engine(abc.ABC):
         """Does all that can fail, and leaves it to `commit` to update these tables, which have seats."""
         seats = map(self.seats.__getitem__, due)
         gradients = held.gradients_of((n, s.spec, s.device, grads[n]) for n, s in zip(due, seats, strict=True))
-        hypers_on = hypers.to if isinstance(hypers, Tensor) else functools.partial(self._uploaded, hypers)
+        hypers_on = hypers.to if isinstance(hypers, Tensor) else functools.partial(self.uploaded, hypers)
         self._updater.prepare(gradients, hypers_on, commit)
 
     def note_dense(self, causes: Mapping[int, str], note: str = "") -> None:
@@ -105,7 +104,7 @@ class Engine(abc.ABC):
         parameters, named = self.parameters(), {}
         for number, cause in causes.items():
             if owner := owners.of(parameters[number]):
-                owner.cause = named[owner.name] = cause
+                owner.cause = named[owner.name] = slow.explained(cause, owner, parameters[number])
         if named and not self.has_warned:
             self.has_warned = True
             slow.warn_of_dense(named, note)
@@ -114,7 +113,7 @@ class Engine(abc.ABC):
         values, tensors = self._dependencies(groups)
         return (backend_setting(), values), tensors
 
-    def _uploaded(self, values: Sequence[float], device: torch.device) -> Tensor:
+    def uploaded(self, values: Sequence[float], device: torch.device) -> Tensor:
         key = values, torch.cuda.current_stream(device) if device.type == "cuda" else None
         if self._hypers.get(device, (None,))[0] != key:
             tensor = torch.tensor(values, dtype=torch.float64, device="cpu")

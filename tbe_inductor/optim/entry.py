@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import _compat
-from ..errors import ArgumentTypeError, ConfigError
+from .. import _compat, callers
+from ..errors import ArgumentTypeError, ConfigError, SlowPathWarning
 from ..memory import gather_pages
+from ..modules import watched
 from ..modules.stock import StockTable, unsupported
 from ..ops import held, owners
 from ..runtime.loader import unsupported_device
 from ..spec import check_choice
-from . import companions, exchange, formulas, optimized, slow
+from . import companions, exchange, formulas, optimized, slow, stepping
 from .discovery import AnyTable, by_weight, excluded_tables, find_tables, module_of
 from .fused import FusedOptimizer
 from .replicas import refuse_fsdp
@@ -61,7 +62,7 @@ def optimize(
         holds_tables |= is_stepped
         owner = _own(tied, "" if is_fused or not is_stepped else optimized.unfused(inner))
         owner.touched_only = rows == "touched" if is_stepped else owner.touched_only
-        if is_stepped and not owner.text:
+        if is_stepped and not owner.text and not owners.is_small(next(module_of(tied[0]).parameters())):
             causes[owner.name] = owner.cause
     if inner is not None and (rules or (is_fused and found)):
         tables = optimized.take(inner)
@@ -69,13 +70,14 @@ def optimize(
         tables.forget()
         for rule in rules:
             companions.follow(tables, rule)
+    stepping.teach_dynamo()
     optimized.watch_optimizers()
     exchange.watch_ddp(model)
     if causes:
         slow.warn_of_dense(causes)
     elif not holds_tables and not rules:
         holder = "The model has no table" if inner is None else f"{type(inner).__name__} holds no table of this model"
-        slow.warn(f"{holder}, so optimize() does nothing.")
+        callers.warn(f"{holder}, so optimize() does nothing.", SlowPathWarning)
     return optimizer
 
 
@@ -96,7 +98,7 @@ def _own(tied: list[AnyTable], obstacle: str) -> owners.Owner:
 def _obstacle(table: AnyTable) -> str:
     if not isinstance(_compat.own_parameters(module_of(table)).get("weight"), nn.Parameter):
         return "its weight is computed"
-    if type(table.weight) is not nn.Parameter:
+    if not owners.is_parameter(table.weight):
         return f"its weight is a {type(table.weight).__name__}"
     if reason := unsupported_device(table.weight.device):
         return reason
@@ -121,6 +123,7 @@ def release(model: nn.Module) -> None:
         else:
             engine.forget()
     for weight in weights.values():
+        watched.unwatch(weight)
         if weight.grad is not None:
             weight.grad = held.ordinary(weight.grad)
 
@@ -138,6 +141,13 @@ def _describe(table: AnyTable) -> str:
         return f"tbe.optim.{type(table.optimizer).__name__}, on the touched rows, in {when}"
     if owner is None or not owner.text:
         return f"by torch, as {(owner and owner.cause) or 'no tbe.optimize() or tbe.optim has it'}"
+    if (
+        isinstance(table, StockTable)
+        and not owner.touched_only
+        and not table.module.sparse
+        and owners.is_small(table.weight)
+    ):
+        return "by torch, as it is too small to gain, unless its lookup is compiled"
     places = ((own, group) for own in optimized.engines() for group in own.groups if own.formula)
     engine, group = next((p for p in places if any(own is table.weight for own in p[1]["params"])), (None, {}))
     if engine is None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .. import binding
 from .._compat import distributed
-from ..ops import held, owners, replicated
+from ..ops import held, owners, penalty, replicated
 from ..ops.parts import Call, Part
 from ..runtime.end_of_pass import defer
 from ..spec import TableSpec
@@ -67,7 +68,11 @@ def _meet(module: nn.Module) -> None:
 
 
 def _is_ours(weight: Tensor) -> bool:
-    return (owner := owners.of(weight)) is not None and not owner.is_rule
+    return (
+        (owner := owners.of(weight)) is not None
+        and not owner.is_rule
+        and (owner.touched_only or not owners.is_small(weight))
+    )
 
 
 @dataclasses.dataclass
@@ -165,10 +170,19 @@ def _note_gradient(exchange: weakref.ref[_Exchange], _: Tensor) -> None:
 
 def _average(tables: Sequence[Tensor], is_sparse: Sequence[bool], group: Any) -> None:
     ranks, grads, device = group.size(), [weight.grad for weight in tables], tables[0].device
+    penalties = [grad.content.penalties if isinstance(grad, held.HeldGradient) else () for grad in grads]
+    for grad, found in zip(grads, penalties, strict=True):
+        if found and not found[0].basis.is_current:
+            held.ordinary(grad)  # type: ignore[arg-type]
     rows = [None if grad is None or held.dense_cause(grad) else held.rows_of(grad) for grad in grads]
     pairs = zip(grads, rows, strict=True)
     own = [_NONE if grad is None else _DENSE if found is None else len(found[0]) for grad, found in pairs]
-    counts = torch.stack(_gather(torch.tensor(own, device=device), len(own), group), dim=1).tolist()
+    own += [sum(power.power for power in found) for found in penalties]  # 1, 2 or both
+    gathered = torch.stack(_gather(torch.tensor(own, device=device), len(own), group), dim=1).tolist()
+    counts, powers = gathered[: len(tables)], [functools.reduce(operator.or_, own) for own in gathered[len(tables) :]]
+    if any(powers):
+        factors = penalty.factors(penalties, device) / ranks
+        dist.all_reduce(factors, group=group)
     for weight, grad, of_ranks in zip(tables, grads, counts, strict=True):
         if _DENSE in of_ranks:
             total = torch.zeros_like(weight) if grad is None else held.ordinary(grad).to_dense()
@@ -187,7 +201,11 @@ def _average(tables: Sequence[Tensor], is_sparse: Sequence[bool], group: Any) ->
         weight, owner = tables[t], owners.of(tables[t])
         spec = TableSpec(owner.name if owner else "", len(weight), dim, "sum", None)
         part = Part(Call.of_rows(spec, own_ids, own_values.view(-1, dim) / ranks), 0)
-        content = held.Content(spec, is_sparse[t], (part,))
+        basis, totals = penalty.Basis.of(weight) if powers[t] else None, {own.power: own.total for own in penalties[t]}
+        averaged = [
+            penalty.Penalty(basis, p, factors[t, p - 1].float(), totals.get(p)) for p in (1, 2) if p & powers[t]
+        ]  # type: ignore[arg-type]
+        content = held.Content(spec, is_sparse[t] and not averaged, (part,), penalties=tuple(averaged))
         weight.grad = held.HeldGradient(content, weight.dtype, weight.device)
 
 

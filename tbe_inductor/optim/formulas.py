@@ -45,13 +45,18 @@ class Formula:
     flag_names: ClassVar[tuple[str, ...]]
     counts_steps = True  # whether torch's state has a "step"
 
-    def __init__(self, flags: Flags, touched_only: bool) -> None:
-        self.flags, self.touched_only = flags, touched_only
+    def __init__(self, flags: Flags, touched_only: bool, is_penalised: bool) -> None:
+        """The rule of a table that `is_penalised` takes two more numbers, "l1" and "l2": the factors of `Penalty`."""
+        self.flags, self.touched_only, self.is_penalised = flags, touched_only, is_penalised
 
     def state(self) -> tuple[str, ...]:
         raise NotImplementedError
 
-    def apply(self, weight: Tensor, grad: Tensor, state: Values, hyper: Values) -> Tensor:
+    def advance(self, grad: Tensor, state: Values, hyper: Values) -> None:
+        raise NotImplementedError
+
+    def move(self, grad: Tensor, state: Values, hyper: Values) -> Tensor:
+        """What is taken from the weight, given the state after `advance`. It is linear in `grad`, plus a constant."""
         raise NotImplementedError
 
     def decays(self) -> dict[str, str]:
@@ -68,12 +73,25 @@ class Formula:
         return (left <= (weight.abs() * (2.0**-40 * (1 - hyper.momentum))).clamp(min=1e-36)).all()
 
     def update(self, weight: Tensor, grad: Tensor, state: Values, hyper: Values) -> Tensor:
+        if self.is_penalised:
+            grad = grad + (hyper.l1 * weight.sign() + hyper.l2 * weight)
         grad = -grad if self.flags.maximize else grad
         if self.flags.weight_decay and self.flags.decoupled:
             weight = weight * (1 - hyper.lr * hyper.weight_decay)
         elif self.flags.weight_decay:
             grad = grad + hyper.weight_decay * weight
-        return self.apply(weight, grad, state, hyper)
+        self.advance(grad, state, hyper)
+        return weight - self.move(grad, state, hyper)
+
+    def undo(self, weight: Tensor, grad: Tensor, state: Values, hyper: Values) -> Tensor:
+        """The weight that a penalised `update` was given, from the weight and the state that it left.
+
+        A move that has the weight's sign in it cannot be undone: two weights near zero end in the same place.
+        """
+        sign, decay = -1 if self.flags.maximize else 1, hyper.weight_decay if self.flags.weight_decay else 0
+        kept, slope = (1 - hyper.lr * decay, 0) if self.flags.decoupled else (1, decay)
+        gain = self.move(torch.ones_like(grad), state, hyper) - self.move(torch.zeros_like(grad), state, hyper)
+        return (weight + self.move(sign * grad, state, hyper)) / (kept - gain * (slope + sign * hyper.l2))
 
     @classmethod
     def numbers(cls, group: Mapping[str, Any]) -> list[Any]:
@@ -92,19 +110,29 @@ class Formula:
         return tuple(numbers[self.options.index(option)] for option in self.decays().values() if self.sleeps)
 
     @property
+    def moves_all(self) -> bool:
+        """Whether every row has a gradient in every step."""
+        return not self.touched_only and (self.is_penalised or (self.flags.weight_decay and not self.flags.decoupled))
+
+    @property
     def sleeps(self) -> bool:
         """Whether steps pass over rows whose state would change."""
-        return not self.touched_only and not self.flags.weight_decay and bool(self.momentum() or self.decays())
+        return not self.touched_only and not self.moves_all and bool(self.momentum() or self.decays())
 
     @property
     def has_stamps(self) -> bool:
-        return self.sleeps or (not self.touched_only and self.flags.weight_decay)
+        return self.sleeps or self.moves_all
 
     def sweeps(self, dim: int) -> list[tuple[Rule, str]]:
         """The rules that follow each update, and the rows that they visit."""
-        if self.sleeps and not self.momentum():
+        if not self.sleeps:
+            return [(self.rule(dim, for_sweep=True), "all")] * self.moves_all
+        if not self.momentum():
             return [self.waking(dim)]
-        return [(self.rule(dim, for_sweep=True), "awake" if self.sleeps else "all")] if self.has_stamps else []
+        return [
+            *[(_shrinking(dim, self.options), "resting")] * self.flags.weight_decay,
+            (self.rule(dim, True), "awake"),
+        ]
 
     @functools.cache  # noqa: B019 (formulas are few, and interned)
     def waking(self, dim: int) -> tuple[Rule, str]:
@@ -144,7 +172,18 @@ class Formula:
 
     def _traced(self, title: str, update: Any, dim: int) -> Rule:
         state = [*(State(name, False) for name in self.state()), *[State("stamp", True)] * self.has_stamps]
-        return trace(type(self).__name__ + title, update, dim, state, self.options, counters=_COUNTERS)
+        options = (*self.options, *("l1", "l2") * self.is_penalised)
+        return trace(type(self).__name__ + title, update, dim, state, options, counters=_COUNTERS)
+
+
+@functools.cache
+def _shrinking(dim: int, options: tuple[str, ...]) -> Rule:
+    """All that decoupled weight decay does to a sleeping row."""
+
+    def update(weight: Tensor, grad: Tensor, old: dict[str, Tensor], values: dict[str, Tensor]) -> Any:
+        return weight * (1 - values["lr"] * values["weight_decay"]), [old["stamp"]]
+
+    return trace("weight decay", update, dim, [State("stamp", True)], options)
 
 
 def _stamp(steps: Tensor) -> Tensor:
@@ -168,12 +207,15 @@ class SGD(Formula):
     def momentum(self) -> str | None:
         return "momentum_buffer" if self.flags.momentum else None
 
-    def apply(self, weight: Tensor, grad: Tensor, state: Values, hyper: Values) -> Tensor:
+    def advance(self, grad: Tensor, state: Values, hyper: Values) -> None:
         if self.flags.momentum:
             share = torch.where(hyper.step == 1, 1, 1 - hyper.dampening)
             state.momentum_buffer = hyper.momentum * state.momentum_buffer + share * grad
+
+    def move(self, grad: Tensor, state: Values, hyper: Values) -> Tensor:
+        if self.flags.momentum:
             grad = grad + hyper.momentum * state.momentum_buffer if self.flags.nesterov else state.momentum_buffer
-        return weight - hyper.lr * grad
+        return hyper.lr * grad
 
 
 class Adagrad(Formula):
@@ -183,9 +225,11 @@ class Adagrad(Formula):
     def state(self) -> tuple[str, ...]:
         return ("sum",)
 
-    def apply(self, weight: Tensor, grad: Tensor, state: Values, hyper: Values) -> Tensor:
+    def advance(self, grad: Tensor, state: Values, hyper: Values) -> None:
         state.sum = state.sum + grad * grad
-        return weight - hyper.lr / (1 + (hyper.step - 1) * hyper.lr_decay) * grad / (state.sum.sqrt() + hyper.eps)
+
+    def move(self, grad: Tensor, state: Values, hyper: Values) -> Tensor:
+        return hyper.lr / (1 + (hyper.step - 1) * hyper.lr_decay) * grad / (state.sum.sqrt() + hyper.eps)
 
 
 class Adam(Formula):
@@ -201,13 +245,16 @@ class Adam(Formula):
     def momentum(self) -> str | None:
         return "exp_avg"
 
-    def apply(self, weight: Tensor, grad: Tensor, state: Values, hyper: Values) -> Tensor:
+    def advance(self, grad: Tensor, state: Values, hyper: Values) -> None:
         state.exp_avg = state.exp_avg + (1 - hyper.beta1) * (grad - state.exp_avg)
-        squares = state.exp_avg_sq = hyper.beta2 * state.exp_avg_sq + (1 - hyper.beta2) * grad * grad
+        state.exp_avg_sq = hyper.beta2 * state.exp_avg_sq + (1 - hyper.beta2) * grad * grad
         if self.flags.amsgrad:
-            squares = state.max_exp_avg_sq = torch.maximum(state.max_exp_avg_sq, squares)
+            state.max_exp_avg_sq = torch.maximum(state.max_exp_avg_sq, state.exp_avg_sq)
+
+    def move(self, grad: Tensor, state: Values, hyper: Values) -> Tensor:
+        squares = state.max_exp_avg_sq if self.flags.amsgrad else state.exp_avg_sq
         denominator = squares.sqrt() * (1 - hyper.beta2**hyper.step).rsqrt() + hyper.eps
-        return weight - hyper.lr / (1 - hyper.beta1**hyper.step) * state.exp_avg / denominator
+        return hyper.lr / (1 - hyper.beta1**hyper.step) * state.exp_avg / denominator
 
     def is_at_rest(self, weight: Tensor, state: Values, hyper: Values) -> Tensor:
         """Whether all its later moves add up to less than 2**-24 of the rate, whatever the weight is.
@@ -232,15 +279,19 @@ class RMSprop(Formula):
     def momentum(self) -> str | None:
         return "momentum_buffer" if self.flags.momentum else None
 
-    def apply(self, weight: Tensor, grad: Tensor, state: Values, hyper: Values) -> Tensor:
-        variance = state.square_avg = hyper.alpha * state.square_avg + (1 - hyper.alpha) * grad * grad
+    def advance(self, grad: Tensor, state: Values, hyper: Values) -> None:
+        state.square_avg = hyper.alpha * state.square_avg + (1 - hyper.alpha) * grad * grad
         if self.flags.centered:
             state.grad_avg = state.grad_avg + (1 - hyper.alpha) * (grad - state.grad_avg)
-            variance = variance - state.grad_avg * state.grad_avg
-        move = grad / (variance.sqrt() + hyper.eps)
         if self.flags.momentum:
-            move = state.momentum_buffer = hyper.momentum * state.momentum_buffer + move
-        return weight - hyper.lr * move
+            state.momentum_buffer = hyper.momentum * state.momentum_buffer + self._scaled(grad, state, hyper)
+
+    def move(self, grad: Tensor, state: Values, hyper: Values) -> Tensor:
+        return hyper.lr * (state.momentum_buffer if self.flags.momentum else self._scaled(grad, state, hyper))
+
+    def _scaled(self, grad: Tensor, state: Values, hyper: Values) -> Tensor:
+        variance = state.square_avg - state.grad_avg * state.grad_avg if self.flags.centered else state.square_avg
+        return grad / (variance.sqrt() + hyper.eps)
 
 
 class SparseAdam(Formula):
@@ -250,11 +301,13 @@ class SparseAdam(Formula):
     def state(self) -> tuple[str, ...]:
         return "exp_avg", "exp_avg_sq"
 
-    def apply(self, weight: Tensor, grad: Tensor, state: Values, hyper: Values) -> Tensor:
+    def advance(self, grad: Tensor, state: Values, hyper: Values) -> None:
         state.exp_avg = state.exp_avg + (1 - hyper.beta1) * (grad - state.exp_avg)
         state.exp_avg_sq = state.exp_avg_sq + (1 - hyper.beta2) * (grad * grad - state.exp_avg_sq)
+
+    def move(self, grad: Tensor, state: Values, hyper: Values) -> Tensor:
         rate = hyper.lr * (1 - hyper.beta2**hyper.step).sqrt() / (1 - hyper.beta1**hyper.step)
-        return weight - rate * (state.exp_avg / (state.exp_avg_sq.sqrt() + hyper.eps))
+        return rate * (state.exp_avg / (state.exp_avg_sq.sqrt() + hyper.eps))
 
 
 @functools.cache
@@ -268,5 +321,5 @@ def formula_for(optimizer: type) -> type[Formula] | None:
 
 
 @functools.cache
-def interned(formula: type[Formula], flags: Flags, touched_only: bool) -> Formula:
-    return formula(flags, touched_only)
+def interned(formula: type[Formula], flags: Flags, touched_only: bool, is_penalised: bool) -> Formula:
+    return formula(flags, touched_only, is_penalised)

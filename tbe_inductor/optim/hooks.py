@@ -8,10 +8,11 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from .. import callers
 from .._compat import engine
 from ..runtime.commit import Commit, without_grad
 from ..runtime.end_of_pass import defer
-from . import slow, traced
+from . import traced
 
 _PATIENCE = 25  # backward passes, of which a loop may accumulate a few before its first step
 
@@ -78,4 +79,4 @@ class Reminder:
                 "in_backward=True to update in each backward."
             )
             self.name = ""
-            slow.warn(message, UserWarning)
+            callers.warn(message)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _compat
+from .. import _compat, callers
 from .._compat import distributed, engine
 from ..errors import ConfigError, ShapeError, UsageError
 from ..launch import Target
@@ -26,7 +26,7 @@ from ..runtime.commit import Commit, assignment
 from ..runtime.end_of_pass import defer
 from ..spec import TableSpec, dtype_name
 from ..templates import RowType, Sweep
-from . import settings, slow, traced
+from . import settings, traced
 from .discovery import AnyTable, module_of
 from .engine import Engine, Grads, Group, Seat, with_gradients
 from .hooks import Reminder, StepInBackward, drop_gradients
@@ -156,7 +156,7 @@ class RuleEngine(Engine):
                 "{} has lr=0, so the rate of {} cannot change in proportion to it. Construct it with its peak rate, "
                 "and lower that afterwards."
             )
-            slow.warn(message.format(*names), UserWarning)
+            callers.warn(message.format(*names))
 
     def rule(self, shape: settings.Shape, weight: Tensor) -> Rule:
         key = (shape, weight.shape[1], weight.dtype != torch.float32)
@@ -339,7 +339,7 @@ class RuleEngine(Engine):
                 "that the loss does not use. Their rows count as touched, so momentum and weight decay move them. "
                 "Detach an unused output inside the compiled function, or leave it out."
             )
-            slow.warn(message, UserWarning)
+            callers.warn(message)
 
     def _dependencies(self, groups: Sequence[Group]) -> tuple[object, Sequence[Any]]:
         # The seats keep these tensors and caches alive, so no other can take the id of one.

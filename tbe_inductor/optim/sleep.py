@@ -38,9 +38,10 @@ class Clock:
     @torch.inference_mode(False)
     def __init__(self, weight: Tensor, formula: Formula, group: Mapping[str, Any], is_asleep: bool) -> None:
         self.formula, self.rates, self.shape = formula, formula.decay_rates(group), weight.shape
-        self.signature = repr((formula.flags, formula.touched_only, self.rates))
+        self.signature = repr((formula.flags, formula.touched_only, formula.is_penalised, self.rates))
         self.numbers = list(map(float, formula.numbers(group)))
-        self.ticks = torch.tensor([0, not is_asleep], device=weight.device)  # the count, and whether it is watched
+        # The count, whether the program is watching, and the count at which resting rows last had their weight decay.
+        self.ticks = torch.tensor([0, not is_asleep, 0], device=weight.device)
         self.stamps = torch.full(
             weight.shape[:1], -1.0 if is_asleep else 1.0, dtype=torch.float32, device=weight.device
         )

@@ -1,22 +1,32 @@
-"""Tells the program, once, which tables have a gradient of their own size."""
+"""Tells the program which tables have a gradient of their own size, why, and what to do about it."""
 
-import traceback
-import warnings
 from collections.abc import Mapping
-from pathlib import Path
 
-import torch
+from torch import Tensor
 
+from .. import _compat, callers
 from ..errors import SlowPathWarning
+from ..ops import held
+from ..ops.owners import Owner
 
-_LIBRARIES = str(Path(torch.__file__).parent), str(Path(__file__).parents[1])
+_CURES = {
+    "is also used by": (
+        "Looking rows up and summing squares or absolute values keep it small. If the model needs every row, as a tied "
+        "output layer does, nothing is lost against torch: pass the module in exclude= to silence this."
+    ),
+    held.OTHER_USE: "create_graph=True, compiled autograd and DDP with a communication hook make it large too.",
+    "on its gradient": "Clipping, scaling, zeroing and norms keep it small.",
+    "a hook": "Put the hook on the module's output instead.",
+}
 
 
-def warn(message: str, category: type[Warning] = SlowPathWarning) -> None:
-    """From the program's own line, as `skip_file_prefixes` does from Python 3.12 on."""
-    stack = traceback.extract_stack()[::-1]
-    level = next((i for i, entry in enumerate(stack, 1) if not entry.filename.startswith(_LIBRARIES)), 1)
-    warnings.warn(message, category, stacklevel=level)
+def explained(cause: str, owner: Owner, weight: Tensor) -> str:
+    """Says more than that a gradient has arrived dense, where more is known."""
+    if cause != held.OTHER_USE:
+        return cause
+    if owner.other_use:
+        return f"its weight is also used by {owner.other_use}"
+    return "a hook on its weight makes it so" if _compat.has_gradient_hooks(weight) else cause
 
 
 def warn_of_dense(causes: Mapping[str, str], note: str = "") -> None:
@@ -30,4 +40,5 @@ def warn_of_dense(causes: Mapping[str, str], note: str = "") -> None:
         else f"Tables {', '.join(names)} get gradients of their own size, which is slow. For each, {cause}."
         for cause, names in by_cause.items()
     ]
-    warn(" ".join([*sentences, note]).strip())
+    cures = [cure for words, cure in _CURES.items() if any(words in cause for cause in by_cause)]
+    callers.warn(" ".join([*sentences, *cures, note]).strip(), SlowPathWarning)

@@ -10,6 +10,7 @@ from torch import Tensor
 from .. import _compat
 from .._compat import engine
 from ..ops import held
+from ..patterns import find_fused
 from .hooks import StepInBackward
 
 global_hooks: list[Any] = []  # of ours, which do nothing for an optimizer that has an engine
@@ -44,4 +45,5 @@ def unscale(grads: Iterable[Tensor | None], grad_scale: Tensor | None, found_inf
 def teach_dynamo() -> None:
     """It comes before any tracing, and from the program's thread. Autograd's do not see torch's settings."""
     engine.mend_traced_grads(held.HeldGradient, held.earlier, StepInBackward)
+    engine.before_any_backend(find_fused)
     _compat.allow_foreach(held.HeldGradient)

@@ -1,4 +1,4 @@
-"""The tables of a `torch.optim` optimizer, with their state in torch's form. Torch steps all its other Parameters."""
+"""The step of a `torch.optim` optimizer that has tables of ours, eager and traced. Torch steps its other Parameters."""
 
 import functools
 from collections.abc import Sequence
@@ -9,65 +9,29 @@ from torch import Tensor
 
 from .. import _compat
 from .._compat import distributed, engine
-from ..errors import CheckpointError, ShapeError
-from ..launch import Target
+from ..modules import watched
 from ..ops import held, owners
 from ..ops.training import TracedStep
 from ..runtime.commit import Commit, assignment, restoring, uninterruptible
 from ..runtime.handles import named_by
-from ..runtime.loader import unsupported_device
-from ..spec import TableSpec
-from ..templates import RowType, Sweep
-from . import formulas, slow, stepping, traced
-from .engine import Engine, Grads, Group, Seat, with_gradients
+from . import formulas, penalties, stepping, traced
+from .engine import Grads, Group, with_gradients
 from .formulas import Formula
 from .replicas import refuse_fsdp
-from .sleep import Clock, State, empty_like_table, entries_of
+from .sleep import State, entries_of
+from .torch_tables import TorchTables
 
-_OFTEN = 20  # steps in a row
 _BY_ROWS = "Only rows that are not all zero count as touched."
 
 
-class TorchEngine(Engine):
+class TorchEngine(TorchTables):
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         super().__init__(optimizer)
-        self.formula: Any = formulas.formula_for(type(optimizer))  # None if the class has a step of its own
-        self.touched_only = False
         self.companions: list[Any] = []  # the `tbe.optim` optimizers that it steps too
         self.added: list[Tensor] = []  # their tables, which the last group has been given
         self.loading: list[Any] = []  # their state dicts, while torch loads the rest
         self.is_zeroed = False  # by the graph that is being traced
-        self.clocks: dict[int, Clock] = {}
-        self.counts: dict[int, Tensor] = {}  # of steps, where torch has no tensor of them
         self.formulas: list[Formula] = []  # of each group, in a traced step
-        self._has_warned_of_watching = False
-
-    def forget(self) -> None:
-        super().forget()
-        self._left: dict[int, str] = {}  # Parameters that are torch's to step, with the reason if they are tables
-        self._kept: list[tuple[Tensor, dict[str, Any], Sequence[str]]] = []  # each seat's weight, state and its names
-        self._sleepers: list[State] = []
-        self._tables: set[int] = set()
-
-    def release(self) -> None:
-        self.forget()
-        state = self.attributes["state"]
-        state.update({weight: dict(own) for weight, own in state.items() if isinstance(own, State)})
-
-    def formula_of(self, group: Group) -> Formula:
-        return formulas.interned(self.formula, formulas.Flags.of(group, self.formula.flag_names), self.touched_only)
-
-    def obstacle(self, weight: Tensor, group: Group) -> str:
-        """What keeps the kernels from stepping this table, whatever its gradient."""
-        if weight.dtype != torch.float32:
-            return f"it is {weight.dtype}, in which torch also keeps its state"
-        if reason := unsupported_device(weight.device) or ("" if weight.is_contiguous() else "it is not contiguous"):
-            return reason
-        if group.get("differentiable") or any(isinstance(beta, Tensor) for beta in group.get("betas", ())):
-            return "its group is differentiable, or has tensors for betas"
-        if group.get("capturable"):
-            return "its group is capturable, and a CUDA graph cannot replay our host's part of a step"
-        return "its optimizer lists it twice" if sum(own is weight for own in group["params"]) > 1 else ""
 
     # An eager step.
 
@@ -85,8 +49,7 @@ class TorchEngine(Engine):
         graded = with_gradients(given)
         followers = {id(weight) for companion in self.companions for weight in companion._tbe.parameters()}
         own = [number for number in graded if id(parameters[number]) not in followers] if followers else graded
-        self._hide_state()
-        due = self._due(own, given, groups) if self.formula else []
+        due = self._due(own, given, groups, is_traced) if self.formula else []
         rest = sorted(set(own).difference(due))
         companions = () if is_traced else self.companions
         if "found_inf" in self.attributes:  # GradScaler leaves its work to a `fused=True` optimizer
@@ -96,7 +59,8 @@ class TorchEngine(Engine):
 
         if due:
             self._count_on_host(due, commit)
-            self.launch(due, given, [*map(float, self._numbers(groups))] if hypers is None else hypers, commit)
+            numbers = [*map(float, self._numbers(groups))] if hypers is None else hypers
+            self.launch(due, given, penalties.with_factors(self, given, numbers, groups), commit)
         others = [companion for companion in companions if not companion._has_plain_step()]
         for companion in companions:
             if companion not in others:
@@ -106,6 +70,7 @@ class TorchEngine(Engine):
         if rest or not self.formula:
             self._add_torchs_step(rest, given, groups, commit)
 
+        penalties.keep_bases(self, due, given, groups, commit)
         apply = uninterruptible(commit.apply) if others else commit.apply
         if is_traced and rest:
             weights = [parameters[number] for number in rest]
@@ -115,17 +80,38 @@ class TorchEngine(Engine):
         else:
             apply()
 
-    def _due(self, graded: Sequence[int], grads: Grads, groups: Sequence[Group]) -> list[int]:
+    def _due(self, graded: Sequence[int], grads: Grads, groups: Sequence[Group], is_traced: bool) -> list[int]:
         """The tables that our kernels step."""
-        by_rows = [n for n in graded if type(grads[n]) is not Tensor or grads[n].is_sparse or self.touched_only]
-        causes = {n: cause for n in by_rows if (cause := held.dense_cause(grads[n]))}
-        wanted = by_rows if self.touched_only else [n for n in by_rows if n not in causes]
+        wanted = [number for number in graded if held.is_small(grads[number])]
+        if len(wanted) < len(graded):
+            # Torch's own SGD adds a sparse gradient in less time than we take to hand it over.
+            takes_sparse = self.formula is not formulas.SGD or any(group["momentum"] for group in groups)
+            others = set(graded).difference(wanted)
+            wanted += [n for n in others if self.touched_only or (takes_sparse and grads[n].is_sparse)]
+        wanted = penalties.admit(self, wanted, grads)
+        self.hide_state(wanted)
         self.refresh(groups, wanted)
         due = [number for number in wanted if number in self.seats]
-        if causes or len(due) < len(graded):
-            causes = {n: self._left.get(n) or held.dense_cause(grads[n]) for n in graded if n in self._tables}
-            self.note_dense({n: cause for n, cause in causes.items() if cause}, _BY_ROWS * self.touched_only)
+        if self.touched_only or len(due) < len(graded):
+            self._note_slow([number for number in graded if number in self.owners], grads, is_traced)
         return due
+
+    def _note_slow(self, tables: Sequence[int], grads: Grads, is_traced: bool) -> None:
+        """A first dense gradient may come from a use that watching the weight keeps small. A second is warned of."""
+        parameters, causes = self.parameters(), {}
+        for number in tables:
+            weight, owner = parameters[number], self.owners[number]
+            cause = self.left.get(number) or held.dense_cause(grads[number])
+            if not cause or (owners.is_small(weight) and not self.touched_only):
+                continue
+            can_watch = not owner.was_watched and not is_traced and not self.touched_only
+            if cause == held.OTHER_USE and can_watch and not _compat.has_gradient_hooks(weight):
+                watched.watch(weight, owner)
+                continue
+            if not owner.gains_by_watch:
+                watched.unwatch(weight)
+            causes[number] = cause
+        self.note_dense(causes, _BY_ROWS * self.touched_only)
 
     def _add_torchs_step(self, rest: Sequence[int], grads: Grads, groups: Sequence[Group], commit: Commit) -> None:
         optimizer, parameters = self.optimizer, self.parameters()
@@ -147,124 +133,6 @@ class TorchEngine(Engine):
             state = self.attributes["state"][self.seats[number].target.weight]
             self.counts[number].fill_(state["step"])
             commit.calls.append(functools.partial(state.__setitem__, "step", state["step"] + 1))
-
-    def _hide_state(self) -> None:
-        shown = [state for state in self._sleepers if state.is_shown]
-        if due := [state for state in shown if state.is_due_to_hide()]:
-            self.forget()
-            for state in due:
-                state.hide()
-        is_slow = any(state.shown_steps >= _OFTEN and state.is_shown for state in shown)
-        if is_slow and not self._has_warned_of_watching and not self.has_warned:
-            self._has_warned_of_watching = True
-            slow.warn(
-                "optimizer.state is read after every step, or the program has kept one of its tensors, as in a "
-                "checkpoint that it has loaded. Each step then updates all rows of the table, so that it stays current."
-            )
-
-    # Seats.
-
-    def _is_settled(self, wanted: set[int]) -> bool:
-        return not wanted.difference(self.seats, self._left)
-
-    def _dependencies(self, groups: Sequence[Group]) -> tuple[object, Sequence[Any]]:
-        state, formulas = self.attributes["state"], list(map(self.formula_of, groups))
-        options = [
-            (f, f.decay_rates(g), g.get("capturable"), *map(id, g["params"]))
-            for f, g in zip(formulas, groups, strict=True)
-        ]
-        entries = [id(state.get(weight)) for weight, _, names in self._kept if names]
-        tensors = [entries_of(own).get(name) for _, own, names in self._kept for name in names]
-        return (options, entries), [*(weight for weight, _, _ in self._kept), *tensors]
-
-    def _make_seats(self, groups: Sequence[Group], wanted: set[int]) -> dict[int, Seat]:
-        seats, self._left, self._kept, self._sleepers = {}, {}, [], []
-        members = [(weight, g) for g, group in enumerate(groups) for weight in group["params"]]
-        self._tables = {number for number, (weight, _) in enumerate(members) if owners.of(weight)}
-        for number in sorted(wanted.intersection(range(len(members)))):
-            weight, g = members[number]
-            if (owner := owners.of(weight)) is None:
-                self._left[number] = ""
-            elif obstacle := self.obstacle(weight, groups[g]) or self._foreign_state(weight):
-                self._left[number] = obstacle
-            else:
-                seats[number] = self._seat(number, owner.name, weight, groups[g], g * len(self.formula.options))
-        return seats
-
-    def _seat(self, number: int, name: str, weight: Tensor, group: Group, first_hyper: int) -> Seat:
-        formula, all_state = self.formula_of(group), self.attributes["state"]
-        names, is_new = formula.state(), weight not in all_state
-        count = self.init_state(number, weight, group, formula, name)
-        state, clock = all_state[weight] if names else {}, None
-        if formula.has_stamps:
-            clock = self.clocks.get(number)
-            is_own = isinstance(state, State) and state.clock is clock
-            if not (clock and clock.fits(weight, formula, group) and is_own == formula.sleeps):
-                clock = self.clocks[number] = Clock(weight, formula, group, is_new)
-                if formula.sleeps:
-                    state = all_state[weight] = _adopted(state, clock, is_new)
-        if isinstance(state, State) and state.clock is not clock:
-            state = all_state[weight] = dict(state)
-        tensors = [entries_of(state)[own] for own in names]
-        if wrong := [own for own, tensor in zip(names, tensors, strict=True) if tensor.shape != weight.shape]:
-            raise ShapeError(f"The optimizer's state {wrong} of table {name!r} is not of the table's shape.")
-        if isinstance(state, State):
-            self._sleepers.append(state)
-        self._kept.append((weight, state, (*names, *["step"] * (number not in self.counts)) if names else ()))
-
-        dim, ticks, stamps = weight.shape[1], clock and clock.ticks, [clock.stamps] if clock else []
-        target = Target(weight, formula.rule(dim), ticks, [*tensors, *stamps], None, first_hyper, None, count)
-        sweeps = [(target._replace(rule=rule), visits) for rule, visits in formula.sweeps(dim)]
-        return Seat(TableSpec(name, len(weight), dim, "sum", None), weight.device, target, sweeps)
-
-    def _foreign_state(self, weight: Tensor) -> str:
-        for name, own in entries_of(self.attributes["state"].get(weight, {})).items():
-            is_like = not isinstance(own, Tensor) or own.dtype == weight.dtype
-            if not is_like or (name != "step" and isinstance(own, Tensor) and not _is_plain(own, weight.device)):
-                return f"its optimizer's state {name!r} is not a contiguous float32 tensor on its device"
-        return ""
-
-    @torch.inference_mode(False)
-    def init_state(self, number: int, weight: Tensor, group: Group, formula: Formula, name: str) -> Tensor:
-        """Makes what torch would at a Parameter's first step. Returns the float32 count of its steps."""
-        names = formula.state()
-        state = self.attributes["state"][weight] if names else {}
-        missing = [own for own in (*["step"] * formula.counts_steps, *names) if entries_of(state).get(own) is None]
-        if missing and state and formula.counts_steps:
-            raise CheckpointError(
-                f"The optimizer's state of {name!r} lacks {missing}. Load a state dict that has them."
-            )
-        for own in missing:
-            if own == "step":
-                state[own] = (
-                    0 if self.formula is formulas.SparseAdam else torch.zeros((), dtype=torch.float32, device="cpu")
-                )
-            else:
-                state[own] = empty_like_table(weight).fill_(
-                    self.attributes["defaults"].get("initial_accumulator_value", 0)
-                )
-        for own in names:
-            if entries_of(state)[own].is_sparse:
-                state[own] = state[own].to_dense()
-        if isinstance(count := state.get("step"), Tensor) and self.formula.counts_steps:
-            if count.device != weight.device:  # a kernel advances it, unless the batch is bad
-                count.data = count.data.to(weight.device)
-            return count
-        # Torch's SGD starts its momentum from the first gradient.
-        if missing or number not in self.counts or self.counts[number].device != weight.device:
-            self.counts[number] = torch.tensor(float(not missing), dtype=torch.float32, device=weight.device)
-        return self.counts[number]
-
-    def kernels(self, backend: str) -> tuple[dict[int, RowType], list[Sweep]]:
-        groups = self.groups if self.formula else ()
-        tables = [(w, self.formula_of(group)) for group in groups for w in group["params"] if owners.of(w)]
-        sweeps = [
-            Sweep(backend, RowType(weight.shape[1], weight.dtype, rule), visits)
-            for weight, formula in tables
-            if not owners.of(weight).is_rule  # type: ignore[union-attr]
-            for rule, visits in formula.sweeps(weight.shape[1])
-        ]
-        return {id(w): RowType(w.shape[1], w.dtype, formula.rule(w.shape[1])) for w, formula in tables}, sweeps
 
     # A traced step. Torch's own breaks the graph on purpose, so dense parameters go through our formulas too.
 
@@ -292,7 +160,7 @@ class TorchEngine(Engine):
         return [number for group in groups for number in self.formula.numbers(group)]
 
     def tensors(self, step: TracedStep) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
-        parameters, positions, state = self.parameters(), self._positions(), []
+        parameters, positions, state = self.parameters(), self.positions(), []
         for number in () if step.on_host else step.written:
             formula = self.formulas[positions[number]]
             clock = [self.clocks[number].ticks, self.clocks[number].stamps] if formula.has_stamps else []
@@ -312,13 +180,13 @@ class TorchEngine(Engine):
             if isinstance(own, State) and own.is_shown and not own.is_pinned:
                 return True  # only the host can find out that the program has let go of it
             traced.guard(self.clocks[number].signature if number in self.clocks else "")
-        return _is_unusual(self.handle, tuple(graded))
+        return len(self.penalised) > 0 or _is_unusual(self.handle, tuple(graded))
 
     def plan_trace(self, graded: Sequence[int]) -> tuple[list[int], list[int]]:
-        parameters, positions = self.parameters(), self._positions()
+        parameters, positions = self.parameters(), self.positions()
         self.formulas = list(map(self.formula_of, self.groups))
         self.refresh(self.groups, graded)
-        self.note_dense({number: cause for number in graded if (cause := self._left.get(number))})
+        self.note_dense({number: cause for number in graded if (cause := self.left.get(number))})
         others = [number for number in graded if number not in self.seats]
         for number in () if _is_unusual(self.handle, graded) else others:
             weight, g = parameters[number], positions[number]
@@ -332,13 +200,9 @@ class TorchEngine(Engine):
     def is_unusual(self, graded: Sequence[int]) -> bool:
         """Whether a step needs more of torch's code than our formulas have."""
         weights = [self.parameters()[number] for number in graded]
-        is_odd = any(self._left.get(number) for number in graded) or len(set(map(id, weights))) < len(weights)
+        is_odd = any(self.left.get(number) for number in graded) or len(set(map(id, weights))) < len(weights)
         is_odd |= any(weight.is_complex() for weight in weights) or len({weight.device for weight in weights}) > 1
         return is_odd or self.formula is formulas.SparseAdam
-
-    def _positions(self) -> list[int]:
-        """Of each Parameter's group."""
-        return [position for position, group in enumerate(self.groups) for _ in group["params"]]
 
     def _traced_state(self, number: int, weight: Tensor, formula: Formula) -> list[Tensor]:
         """Its count of steps, and the formula's tensors."""
@@ -349,7 +213,7 @@ class TorchEngine(Engine):
         ]
 
     def _step_dense(self, numbers: Sequence[int], values: Sequence[Tensor]) -> None:
-        parameters, positions, width = self.parameters(), self._positions(), len(self.formula.options)
+        parameters, positions, width = self.parameters(), self.positions(), len(self.formula.options)
         for number in numbers:
             parameter, g = parameters[number], positions[number]
             formula, own = self.formulas[g], values[g * width : (g + 1) * width]
@@ -374,19 +238,6 @@ def with_groups(optimizer: torch.optim.Optimizer, groups: Sequence[Group]) -> to
     twin = object.__new__(type(optimizer))
     vars(twin).update(vars(optimizer).copy(), param_groups=groups)
     return twin
-
-
-def _adopted(entries: dict[str, Any], clock: Clock, is_new: bool) -> State:
-    """A state that the program may have kept stays the same object."""
-    if isinstance(entries, State):
-        entries.show()
-        entries.clock = clock
-        return entries
-    return State.of(entries, clock, is_new)
-
-
-def _is_plain(tensor: Tensor, device: torch.device) -> bool:
-    return type(tensor) is Tensor and tensor.device == device and (tensor.is_sparse or tensor.is_contiguous())
 
 
 def _as_grad(given: Tensor, weight: Tensor) -> Tensor:

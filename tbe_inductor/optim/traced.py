@@ -36,7 +36,12 @@ def step(tables: Engine, keeps_grads: bool = False, step_others: Callable[..., N
     if given:
         text = _describe(tables.handle, on_host, written, given)
         weights, state, seeds = tables.tensors(TracedStep(on_host, written, given))
-        torch.ops.tbe_inductor.update.default(tables.handle, weights, state, seeds, grads, torch.stack(values), text)
+        # Inductor (2.14) cannot have an op write to a complex tensor, or to a view of one.
+        passed = [own.clone() if parameters[n].is_complex() else own for n, own in zip(written, weights, strict=True)]
+        torch.ops.tbe_inductor.update.default(tables.handle, passed, state, seeds, grads, torch.stack(values), text)
+        for number, own in zip(written, passed, strict=True):
+            if parameters[number].is_complex():
+                parameters[number].copy_(torch.view_as_complex(own))
     if step_others and not on_host:
         step_others(others, values)
 
@@ -49,7 +54,6 @@ def step(tables: Engine, keeps_grads: bool = False, step_others: Callable[..., N
 
 
 def as_real(tensor: Any) -> Tensor:
-    """Inductor (2.14) cannot call an op that writes to its arguments if any is complex."""
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 

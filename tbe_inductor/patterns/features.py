@@ -12,7 +12,6 @@ from ..spec import FLOAT_DTYPES, INDEX_DTYPES, MAX_DIM, MAX_ROWS, Spec, TableSpe
 from . import nodes
 
 UNUSED = "its result is not used"
-FUSED = "tbe_fused"  # in an input's meta: the text of its owner and its name, if an optimizer of ours has it
 
 
 class Table(NamedTuple):
@@ -134,8 +133,7 @@ def recognise(node: fx.Node, name_of: Callable[[fx.Node], str]) -> Feature | Ski
     rows, dim = map(int, nodes.example(call.weight).shape)
     padding_idx = None if call.padding_idx is None else call.padding_idx % rows
     spec = TableSpec(name_of(call.weight), rows, dim, call.mode or "sum", padding_idx)
-    owner, name = call.weight.meta.get(FUSED, ("", spec.name))
-    return _feature(Table(call.weight, spec._replace(name=name), bool(call.sparse), owner), call, chain)
+    return _feature(Table(call.weight, spec, bool(call.sparse)), call, chain)
 
 
 def _ours(node: fx.Node, ids: Any, offsets: Any, scales: Any, last: bool, text: str, *table: Any) -> Feature | Skipped:

@@ -1,32 +1,89 @@
-"""Finds the lookups that go round a fused table's module, so that they too give it a held gradient."""
+"""Finds the lookups that go round a fused table's module, and its penalties, so that its gradient stays held."""
 
 import operator
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import fx
+from torch.nn import functional
 
-from ..ops import owners
+from ..ops import owners, powers
+from ..ops.powers import Power
+from ..ops.stock import single_spec, stock_lookup
 from ..spec import INDEX_DTYPES
 from . import nodes
-from .features import FUSED
+from .features import Feature, recognise
 
 
 def find_fused(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
-    """Marks the tables among a Dynamo graph's inputs, and makes `F.embedding` of `weight[ids]` and `index_select`.
+    """Puts our ops in the place of torch's lookups, indexing and penalties, for the inputs that are our tables.
 
     No guard is needed: a held gradient is right for any table, and only slower for one that no optimizer of ours has.
     """
     for weight, value in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
         if (owner := owners.of(value)) and owner.placement == "device":
-            weight.meta[FUSED] = owner.text, owner.name
-            for user in list(weight.users):
-                if (ids := _ids_of(user, weight)) is not None:
-                    if user.target is operator.getitem:
-                        ids = _wrapped(user, ids, len(value))
-                    user.op, user.target = "call_function", torch.nn.functional.embedding
-                    user.args, user.kwargs = (ids, weight), {}
+            _take_lookups(weight, owner, len(value))
+            if owners.takes_penalties(value):
+                _take_penalties(weight, Power(weight, tuple(value.shape)))
+            if others := [user for user in weight.users if _is_other_use(user)]:
+                owner.other_use, owner.was_watched = owner.other_use or _describe(others[0]), True
+            module.recompile()
+
+
+def _take_lookups(weight: fx.Node, owner: owners.Owner, rows: int) -> None:
+    for user in list(weight.users):
+        if (ids := _ids_of(user, weight)) is not None:
+            ids = _wrapped(user, ids, rows) if user.target is operator.getitem else ids
+            user.op, user.target, user.args, user.kwargs = "call_function", functional.embedding, (ids, weight), {}
+        is_stock = user.target in (functional.embedding, functional.embedding_bag)
+        if (
+            is_stock
+            and isinstance(own := recognise(user, lambda _: owner.name), Feature)
+            and own.table.weight is weight
+        ):
+            table = own.table.spec._replace(reads_padding=False)
+            spec = single_spec(table, own.is_pooled, nodes.example(user).dtype, own.table.sparse)
+            scales = own.factors[0].operand if own.factors else None
+            user.target, user.kwargs = stock_lookup, {}
+            user.args = own.ids, own.offsets, scales, own.has_last_offset, spec, weight, None, owner.text
+
+
+def _take_penalties(node: fx.Node, power: Power) -> None:
+    for user in list(node.users):
+        args = [power if own is node else own for own in user.args]
+        is_simple = nodes.may_require_grad(user) and not nodes.is_in_place(user)
+        further = powers.follow(nodes.name(user), args, user.kwargs, _is_scalar) if is_simple else None
+        if further is None or (not further.is_number and len(user.users) != 1):
+            continue
+        if further.is_number:
+            total = _call(user, powers.total, further.weight, further.power, further.is_root)
+            for op, operand in further.factors:
+                total = _call(user, getattr(torch, op), total, operand)
+            user.replace_all_uses_with(total)
+        else:
+            _take_penalties(user, further)
+        if not user.users:
+            user.graph.erase_node(user)
+
+
+def _is_scalar(value: Any) -> bool:
+    example = nodes.example(value)
+    if isinstance(example, torch.Tensor):
+        return not example.dim() and not example.is_complex()
+    return isinstance(example, int | float | torch.SymInt | torch.SymFloat)
+
+
+def _is_other_use(node: fx.Node) -> bool:
+    is_ours = nodes.name(node).startswith(("tbe_inductor::", "embedding"))
+    return not is_ours and getattr(nodes.example(node), "grad_fn", None) is not None
+
+
+def _describe(node: fx.Node) -> str:
+    name = node.args[1] if node.target is getattr else nodes.name(node) or node.name
+    places = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+    return f"`{name}` at {':'.join(places[-1])}" if places else f"`{name}`"
 
 
 def _ids_of(node: fx.Node, weight: fx.Node) -> fx.Node | None:
@@ -46,13 +103,11 @@ def _ids_of(node: fx.Node, weight: fx.Node) -> fx.Node | None:
 
 def _wrapped(before: fx.Node, ids: fx.Node, rows: int) -> fx.Node:
     """A negative index counts from the end."""
-    graph, example = before.graph, nodes.example(ids)
+    return _call(before, torch.where, _call(before, torch.lt, ids, 0), _call(before, torch.add, ids, rows), ids)
 
-    def call(target: Any, *args: Any) -> fx.Node:
-        node = graph.call_function(target, args)
-        with example.fake_mode:
-            node.meta["example_value"] = target(*fx.node.map_arg(args, nodes.example))
-        return node
 
-    with graph.inserting_before(before):
-        return call(torch.where, call(torch.lt, ids, 0), call(torch.add, ids, rows), ids)
+def _call(before: fx.Node, target: Any, *args: Any) -> fx.Node:
+    with before.graph.inserting_before(before), nodes.example(args[0]).fake_mode, torch.enable_grad():
+        node = before.graph.call_function(target, args)
+        node.meta["example_value"] = target(*fx.node.map_arg(args, nodes.example))
+    return node

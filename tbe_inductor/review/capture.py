@@ -13,7 +13,7 @@ from .._compat import dry_run, graphs, leaves, map_leaves
 from ..errors import ArgumentTypeError
 from ..optim import optimized
 from ..optim.discovery import find_tables
-from ..patterns import batch_lookups, find_fused
+from ..patterns import batch_lookups
 from ..spec import check_choice
 from .fused import lookup_texts
 from .launches import Launches
@@ -82,7 +82,6 @@ class _DryRun(dry_run.Interceptor):
 
 
 def _batched(launches: Launches, graph: fx.GraphModule, inputs: list[Tensor]) -> Callable[..., Any]:
-    find_fused(graph, inputs)
     batch_lookups(graph, all_lookups=launches.backend != "cpp")
     texts = lookup_texts(graph, inputs, launches.backend)
 

@@ -10,7 +10,7 @@ from torch import fx, nn
 from .._compat import dry_run, graphs, own_parameters
 from ..errors import ArgumentTypeError
 from ..optim.entry import describe_updates
-from ..patterns import batch_lookups, find_fused
+from ..patterns import batch_lookups
 from ..patterns.report import Report
 
 
@@ -33,7 +33,6 @@ def explain(model: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
 
     def collect(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         placeholders = zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True)
-        find_fused(module, inputs)
         batch_lookups(module, {node.name: paths[id(x)] for node, x in placeholders if id(x) in paths}, report)
         return module.forward
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ..launch import PendingGradient, connected, reading_variant
+from ..launch import PendingGradient, by_launch, reading_variant
 from ..meta import Batch
 from ..ops import held, library, stock
 from ..ops.owners import decode_dtypes
@@ -31,14 +31,14 @@ class Launches:
         return self.OPS[op](self, *(args if op is stock.pack else library.parse(args)))
 
     def texts(self) -> Iterator[tuple[str, str]]:
-        """Updates come last: each optimizer launches one for each set of lookups that share tables."""
+        """Updates come last: each optimizer launches one for all its lookups."""
         yield from self._immediate
         waiting = {table for gradient in self._held for table in gradient.tables}
         for engine in self.engines:
             row_types, sweeps = engine.kernels(self.backend)
             own, waiting = waiting & row_types.keys(), waiting - row_types.keys()
             found = [g._replace(tables=tuple(t if t in own else None for t in g.tables)) for g in self._held]
-            for gradients in connected([gradient for gradient in found if any(gradient.tables)]):
+            for gradients in by_launch([own for own in found if any(own.tables)], lambda grad: grad.device):
                 due = [row_types[table] for gradient in gradients for table in gradient.tables if table]
                 yield "update", self._updating(gradients, due)
             yield from (("sweep", render(sweep)) for sweep in sweeps if own)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._compat import dry_run, leaves, own_buffers, own_parameters
+from .._compat import dry_run, is_plain, leaves, own_buffers, own_parameters
 
 
 class Undo(contextlib.ExitStack):
@@ -39,5 +39,5 @@ class Undo(contextlib.ExitStack):
 
 
 def _memory(value: object) -> torch.UntypedStorage | None:
-    has_one = isinstance(value, Tensor) and type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
+    has_one = isinstance(value, Tensor) and is_plain(value) and value.layout == torch.strided
     return value.untyped_storage() if has_one and not value.is_meta else None  # type: ignore[attr-defined]

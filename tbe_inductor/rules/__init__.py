@@ -1,7 +1,7 @@
 """Row updates: traced from ordinary torch code into a small program, which is printed as C++ or Triton."""
 
-from .gradients import GRADIENT, SQUARED_NORM
+from .gradients import ADDED_SQUARES, GRADIENT, NAN_IF_NOT_FINITE, SQUARES
 from .rule import Rule, State
 from .trace import trace
 
-__all__ = ["GRADIENT", "SQUARED_NORM", "Rule", "State", "trace"]
+__all__ = ["ADDED_SQUARES", "GRADIENT", "NAN_IF_NOT_FINITE", "SQUARES", "Rule", "State", "trace"]

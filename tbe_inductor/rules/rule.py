@@ -57,6 +57,10 @@ class Rule:
         return self.new_state if self.new_weight is None else (self.new_weight, *self.new_state)
 
     @property
+    def reads_weight(self) -> bool:
+        return any(self.nodes[position].value == "weight" for position in self.per_row)
+
+    @property
     def max_gradient(self) -> int | None:
         """Which hyperparameter limits the output's gradient. The clamp precedes the sum, so it is not a node."""
         return self.hyperparameters.index("max_gradient") if "max_gradient" in self.hyperparameters else None

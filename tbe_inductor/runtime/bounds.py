@@ -15,6 +15,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from .._compat import is_plain
 from ..errors import IdError, IdWarning, OffsetsError, UsageError
 from ..memory import wait_for_gpu
 from ..spec import Spec
@@ -104,7 +105,7 @@ def synchronise(tables: Iterable[Tensor]) -> None:
     """Waits for the lookups on these tables, and raises any error that they logged."""
     if torch.compiler.is_compiling():
         return
-    tables = [table for table in tables if type(table) in (Tensor, torch.nn.Parameter)]
+    tables = list(filter(is_plain, tables))
     for table in tables:
         wait_for_gpu(table)
     for device in {table.device for table in tables if table.is_cuda} & {device for _, device in list(_logs)}:

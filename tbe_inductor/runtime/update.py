@@ -1,6 +1,7 @@
 """Eager launches of the update."""
 
 import functools
+import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -8,14 +9,15 @@ import torch
 from torch import Tensor
 
 from ..errors import ShapeError
-from ..launch import PendingGradient, SweepPlan, Target, UpdatePlan, connected
+from ..launch import PendingGradient, SweepPlan, Target, UpdatePlan, by_launch
 from ..memory import pin
 from ..meta import check_table
 from ..spec import MAX_IDS
 from . import bounds, cache
 from .commit import Commit, committing_launcher
 
-_SPARE_PLANS = 64  # beyond one for each table, which a loop over stock modules needs
+_MOST_PLANS = 64
+_device = operator.attrgetter("device")
 
 
 class CheckedUpdate(UpdatePlan):
@@ -58,11 +60,11 @@ class Updater:
     def prepare(
         self, gradients: Sequence[PendingGradient], hypers_on: Callable[[torch.device], Tensor], commit: Commit
     ) -> None:
-        """Gives `commit` an update for each set of lookups that share tables, and then their sweeps."""
+        """Gives `commit` an update for each device, and then their sweeps."""
         swept: dict[torch.device, set[int]] = {}
-        for group in connected(gradients):
+        for group in by_launch(gradients, _device):
             device = group[0].grad.device
-            key = tuple((spec, grad.device, tables) for spec, _, grad, tables in group)
+            key = device, *[(gradient.spec, gradient.tables) for gradient in group]
             self._plan(key, CheckedUpdate, group, self.targets).prepare(group, hypers_on(device), commit)
             if self.sweeps:
                 swept.setdefault(device, set()).update(*(gradient.tables for gradient in group))
@@ -74,7 +76,7 @@ class Updater:
 
     def _plan(self, key: Hashable, make: Callable[..., Any], *arguments: Any) -> Any:
         if (plan := self._plans.get(key)) is None:
-            if len(self._plans) >= len(self.targets) + _SPARE_PLANS:
+            if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
             plan = self._plans[key] = make(*arguments)
         return plan

@@ -25,7 +25,9 @@ class DecodedWeight(Tensor):
     def __new__(
         cls, table: QuantizedTable, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...], offset: int
     ) -> "DecodedWeight":
-        self = _compat.wrapper_tensor(cls, shape, dtype, table.weight.device)
+        self = _compat.wrapper_tensor(
+            cls, shape, dtype, table.weight.device, "A quantised table has no float rows in memory."
+        )
         self._source = table, dtype, shape, strides, offset
         return self
 
@@ -112,7 +114,7 @@ def _reachable(model: nn.Module) -> Iterator[Any]:
 
 
 def _storage(tensor: Tensor) -> Any:
-    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
+    is_plain = _compat.is_plain(tensor) and tensor.layout == torch.strided and not tensor.is_nested
     return tensor.untyped_storage() if is_plain else None
 
 

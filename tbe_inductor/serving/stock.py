@@ -10,8 +10,8 @@ from torch import Tensor, fx, nn
 
 from .._compat import module_state, submodules
 from ..modules import symbolic
-from ..modules.stock import Stock, embed, embed_bags, single_spec
-from ..ops.stock import look_up
+from ..modules.stock import Stock, embed, embed_bags
+from ..ops.stock import look_up, single_spec
 from ..runtime import bounds
 from ..spec import Spec
 from .table import QuantizedTable, Reader

@@ -212,7 +212,7 @@ class Sweep(NamedTuple):
 
     backend: str
     row_type: RowType
-    visits: str  # those that are "awake" or "asleep", "all" of them, or all while the state is "watched"
+    visits: str  # "awake", "asleep", "resting" (asleep, once a step), "all", or all while the state is "watched"
     op: str = "sweep"
 
     @property

@@ -1,0 +1,215 @@
+"""A table whose weight the program also uses by itself, in a penalty or as `weight[ids]`.
+
+Only a subclass sees those calls. So a Parameter gets one after a step in which it had a dense gradient, and keeps it
+as long as that does any good.
+"""
+
+import functools
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .. import _compat
+from .._compat import engine
+from ..callers import program_line
+from ..ops import owners, penalty, powers
+from ..ops.powers import Power
+from ..spec import INDEX_DTYPES
+from .stock import LookUp, Options, embed, lookup_for, redirect
+
+_PLAIN_LOOKUP = Options(None, None, None, False, False)
+_GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
+
+
+class WatchedParameter(nn.Parameter):
+    """A copy or a pickle of it is a plain Parameter."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return nn.Parameter(*args, **kwargs)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        with _compat.without_subclasses():
+            return repr(nn.Parameter(self.detach(), self.requires_grad))
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if not all(issubclass(cls, own) or own is _Unmade for own in types):
+            return NotImplemented
+        with _compat.without_subclasses():
+            if torch.compiler.is_compiling():  # where `backend="tbe"` does the same to the graph
+                return function(*args, **kwargs or {})
+            return _call(function, args, kwargs or {})
+
+
+_compat.count_as_plain(WatchedParameter)
+
+
+_watched: WeakIdKeyDictionary = WeakIdKeyDictionary()
+
+
+def watch(weight: Tensor, owner: owners.Owner) -> None:
+    engine.before_compiling(_unwatch_for_whole_step)
+    weight.__class__, owner.was_watched, _watched[weight] = WatchedParameter, True, None
+
+
+def _unwatch_for_whole_step(_: object) -> None:
+    """Dynamo cannot trace `backward()` to a subclass's `.grad`."""
+    for weight in list(_watched) if engine.traces_backward() else ():
+        unwatch(weight)
+
+
+def unwatch(weight: Tensor) -> None:
+    if type(weight) is WatchedParameter:
+        weight.__class__ = nn.Parameter
+
+
+class _Unmade(Tensor):
+    """Such as `weight ** 2`. It is computed only if it is used for something other than a sum."""
+
+    power: Power
+    maker: "_Maker"
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        with _compat.without_subclasses():
+            return _call(function, args, kwargs or {})
+
+    @classmethod
+    @engine.only_inlined
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = _compat.map_leaves(cls, lambda own: own.maker.result().detach(), (args, kwargs or {}))
+        return op(*args, **kwargs)
+
+
+class _Maker:
+    """Repeats the call that an `_Unmade` is the result of, on the table as it was then."""
+
+    def __init__(self, weight: Tensor, function: Any, args: Any, kwargs: Any) -> None:
+        self.weight, self.basis, self.made = weight, penalty.Basis.of(weight), None
+        self.call = function, _compat.map_leaves(_Unmade, operator.attrgetter("maker"), (args, kwargs))
+
+    @torch.enable_grad()
+    def result(self) -> Tensor:
+        if self.made is None:
+            function, arguments = self.call
+            rows = self.weight if self.basis.is_current else self.basis.rows()
+            arguments = _compat.map_leaves(lambda own: own is self.weight, lambda _: rows, arguments)
+            args, kwargs = _compat.map_leaves(_Maker, _Maker.result, arguments)
+            with _compat.without_subclasses():
+                self.made = function(*args, **kwargs)
+            _note_use(self.weight, function)
+        return self.made
+
+
+class _Postponed(torch.autograd.Function):
+    """Gives an `_Unmade` a place in the graph, for whatever takes it without asking, as another Function does."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, maker: _Maker, shape: tuple[int, ...]) -> Tensor:
+        ctx.maker = maker
+        refusal = "This function of a table has not been computed. Pass it through `.clone()` first."
+        return _compat.wrapper_tensor(_Unmade, shape, weight.dtype, weight.device, refusal)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        made, weight = ctx.maker.result(), ctx.maker.weight
+        return torch.autograd.grad(made, weight, grad, True, torch.is_grad_enabled())[0], None, None
+
+
+def _call(function: Any, args: Any, kwargs: Any) -> Any:
+    name = getattr(function, "__name__", "")
+    if name == "__get__" and type(args[0]) is WatchedParameter and function != _GET_DATA:
+        result = function(*args)
+        return _noting(result, function.__self__, args) if getattr(result, "grad_fn", None) else result
+    if torch.is_grad_enabled() and not engine.is_transformed() and not _compat.in_dual_level():
+        result = _look_up(function, name, args, kwargs)
+        if result is not None or (result := _penalise(function, name.strip("_"), args, kwargs)) is not None:
+            return result
+    is_write = name.endswith("_") and (not name.endswith("__") or name.startswith(("__i", "__set")))
+    if is_write or name in ("detach", "__get__") or "out" in kwargs:
+        weights = [own for own in _compat.leaves((args, kwargs)) if type(own) is WatchedParameter]
+        for basis in penalty.bases_of(weights):
+            if basis.undo is None:  # after a step, looking at `.data` must not cost a copy
+                basis.keep()
+    if any(type(own) is _Unmade for own in _compat.leaves((args, kwargs))):
+        args, kwargs = _compat.map_leaves(_Unmade, lambda own: own.maker.result(), (args, kwargs))
+    result = function(*args, **kwargs)
+    return _noting(result, function, (args, kwargs)) if getattr(result, "grad_fn", None) else result
+
+
+def _noting(result: Any, function: Any, arguments: Any) -> Any:
+    for own in _compat.leaves(arguments):
+        if type(own) is WatchedParameter:
+            _note_use(own, function)
+    return result
+
+
+def _note_use(weight: Tensor, function: Any) -> None:
+    if (owner := owners.of(weight)) and not owner.other_use:
+        owner.other_use = f"`{getattr(function, '__name__', function).strip('_')}` at {program_line()}"
+
+
+def _lookup_for(weight: Tensor, options: Options, input: Any) -> LookUp | None:
+    owner = owners.of(weight) if type(weight) is WatchedParameter else None
+    return owner and lookup_for(owner, owner.name, weight, options, input)
+
+
+def _look_up(function: Any, name: str, args: Any, kwargs: Any) -> Tensor | None:
+    ids = None
+    if name == "__getitem__":
+        ids = args[1][0] if type(args[1]) is tuple and len(args[1]) == 2 and _is_all(args[1][1]) else args[1]
+    elif name == "index_select" and "out" not in kwargs:
+        dim, ids = (*args[1:], *(kwargs[key] for key in ("dim", "index") if key in kwargs))[:2]
+        ids = ids if dim in (0, -2) and getattr(ids, "ndim", 0) == 1 else None
+    if ids is None:
+        output = redirect(_lookup_for, function, args, kwargs)
+    elif type(ids) is Tensor and ids.dtype in INDEX_DTYPES and ids.dim() and args and ids.device == args[0].device:
+        look_up = _lookup_for(args[0], _PLAIN_LOOKUP, ids)
+        counts_back = look_up and name == "__getitem__"
+        output = look_up and embed(look_up, torch.where(ids < 0, ids + len(args[0]), ids) if counts_back else ids)
+    else:
+        output = None
+    if output is not None:
+        _note_gain(args[0] if ids is not None else args[1])
+    return output
+
+
+def _is_all(index: object) -> bool:
+    return index is Ellipsis or (type(index) is slice and index == slice(None))
+
+
+def _note_gain(weight: Tensor) -> None:
+    if owner := owners.of(weight):
+        owner.gains_by_watch = True
+
+
+def _penalise(function: Any, name: str, args: Any, kwargs: Any) -> Tensor | None:
+    if function.__name__.endswith("_") and not function.__name__.endswith("__"):
+        return None
+    power = powers.follow(name, list(map(_as_power, args)), kwargs, _is_scalar)
+    if power is None:
+        return None
+    if power.is_number:
+        _note_gain(power.weight)
+        total = powers.total(power.weight, power.power, power.is_root)
+        return functools.reduce(lambda value, factor: getattr(value, factor[0])(factor[1]), power.factors, total)
+    maker = _Maker(power.weight, function, args, kwargs)
+    result = _Postponed.apply(power.weight, maker, power.shape)
+    result.power, result.maker = power, maker
+    return result
+
+
+def _as_power(value: Any) -> Any:
+    if type(value) is _Unmade:
+        return value.power if value.maker.made is None and value.maker.basis.is_current else value
+    is_table = type(value) is WatchedParameter and value.requires_grad and owners.takes_penalties(value)
+    return Power(value, tuple(value.shape)) if is_table else value
+
+
+def _is_scalar(value: Any) -> bool:
+    if type(value) in (Tensor, nn.Parameter):
+        return not value.dim() and not value.is_complex() and value.dtype != torch.float64
+    return isinstance(value, int | float)

@@ -1,0 +1,138 @@
+"""Reads the ways in which programs spell a penalty, for eager calls and for graphs alike, and computes its value."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._compat import engine, is_batched
+from . import library
+from .penalty import total_of
+
+
+class Power(NamedTuple):
+    """What some calls have made of a table: its elements to a power, perhaps summed in part, and scaled."""
+
+    weight: Any
+    shape: tuple[int, ...]
+    power: int = 0  # 0 is the table itself
+    is_root: bool = False  # whether it is the square root of those sums, as a 2-norm is
+    is_whole: bool = True  # whether nothing has been summed
+    factors: tuple[tuple[str, Any], ...] = ()  # each is "mul" or "div", with a number or a 0-d tensor
+
+    @property
+    def is_number(self) -> bool:
+        return self.power > 0 and not self.shape
+
+
+def follow(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], is_scalar: Callable[[Any], bool]) -> Power | None:
+    """The result of a call that has a `Power` among its arguments, if that is one too."""
+    name = _SYNONYMS.get(name, name)
+    if name == "mul" and len(args) == 2 and not kwargs:
+        first, second = args if isinstance(args[0], Power) else args[::-1]
+        if isinstance(second, Power):
+            return _squared(first) if first.weight is second.weight and not first.power and not second.power else None
+        args = first, second
+    if not args or not isinstance(args[0], Power) or name not in _CALLS:
+        return None
+    if name in ("mul", "div") and not (len(args) == 2 and not isinstance(args[1], Power) and is_scalar(args[1])):
+        return None
+    try:
+        return _CALLS[name](*args, **{_KEYWORDS.get(key, key): value for key, value in kwargs.items()})
+    except TypeError:  # it has an option that we do not know
+        return None
+
+
+def _squared(base: Power) -> Power | None:
+    if base.is_root:
+        return base._replace(is_root=False)
+    return base._replace(power=2) if base.power < 2 and base.is_whole and not base.factors else None
+
+
+def _scaled(op: str) -> Callable[[Power, Any], Power | None]:
+    return lambda base, by: (
+        base._replace(factors=(*base.factors, (op, by))) if base.power and not base.is_root else None
+    )
+
+
+def _sum(base: Power, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Power | None:
+    rank, dims = len(base.shape), [dim] if isinstance(dim, int) else list(dim or range(len(base.shape)))
+    if (
+        not base.power
+        or base.is_root
+        or dtype is not None
+        or not all(type(d) is int and -rank <= d < rank for d in dims)
+    ):
+        return None
+    summed = {own % rank for own in dims}
+    shape = tuple(1 if d in summed else size for d, size in enumerate(base.shape) if keepdim or d not in summed)
+    return base._replace(shape=shape, is_whole=False)
+
+
+def _mean(base: Power, *args: Any, **kwargs: Any) -> Power | None:
+    total = _sum(base, *args, **kwargs)
+    return total and _scaled("div")(total, math.prod(base.shape) // math.prod(total.shape))
+
+
+def _norm(
+    base: Power, p: Any = None, dim: Any = None, keepdim: bool = False, out: Any = None, dtype: Any = None
+) -> Any:
+    if base.power or out is not None or not _is_among(p, None, 1, 2, "fro"):
+        return None
+    total = _sum(base._replace(power=1 if p == 1 else 2), dim, keepdim, dtype)
+    return total and total._replace(is_root=p != 1)
+
+
+def _matrix_norm(base: Power, p: Any = None, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
+    """`torch.linalg.norm`, whose orders 1 and 2 of a matrix are other norms."""
+    is_elementwise = _is_among(p, None, "fro") or isinstance(dim, int)
+    return _norm(base, p, dim, keepdim, dtype=dtype) if is_elementwise else None
+
+
+def _is_among(value: object, *choices: object) -> bool:
+    return isinstance(value, int | float | str | None) and value in choices
+
+
+_SYNONYMS = {"rmul": "mul", "multiply": "mul", "truediv": "div", "divide": "div", "absolute": "abs"}
+_KEYWORDS = {"ord": "p", "axis": "dim", "keepdims": "keepdim"}
+_CALLS: dict[str, Callable[..., Power | None]] = {
+    "square": _squared,
+    "pow": lambda base, exponent: _squared(base) if _is_among(exponent, 2) else None,
+    "abs": lambda base: None if base.power else base._replace(power=1),
+    "mul": _scaled("mul"),
+    "div": _scaled("div"),
+    "sum": _sum,
+    "mean": _mean,
+    "norm": _norm,
+    "linalg_vector_norm": _norm,
+    "linalg_norm": _matrix_norm,
+}
+
+
+class _Total(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, power: int, is_root: bool) -> Tensor:
+        total = total_of(weight, power)
+        ctx.save_for_backward(weight, total)
+        ctx.form = power, is_root
+        return total.sqrt() if is_root else total.clone()
+
+    @staticmethod
+    @engine.only_inlined
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (weight, total), (power, is_root) = ctx.saved_tensors, ctx.form
+        is_ordinary = torch.is_grad_enabled() or (not torch.compiler.is_dynamo_compiling() and is_batched(grad))
+        if is_root:
+            total = weight.square().sum() if is_ordinary else total
+            grad = grad * total.masked_fill(total == 0, math.inf).rsqrt()  # as torch's norm does at 0
+        elif power == 2:
+            grad = 2 * grad
+        if is_ordinary:
+            return grad * (weight.sign() if power == 1 else weight), None, None
+        return torch.ops.tbe_inductor.penalty_grad.default(weight, power, grad, total), None, None
+
+
+# The sum of a table's absolute values or squares, or the root of the latter. Its gradient is held.
+total = library.define("penalty(Tensor weight, int power, bool is_root) -> Tensor", _Total.apply)

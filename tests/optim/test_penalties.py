@@ -1,0 +1,166 @@
+"""Penalties and indexing under `tbe.optimize`: torch's numbers, from a gradient that stays small."""
+
+import copy
+import io
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import tbe_inductor as tbe
+from tbe_inductor.ops.held import is_small
+
+from ..rig import slow
+from .test_optimize import OPTIMIZERS, Model, draw
+
+pytestmark = pytest.mark.filterwarnings("error::tbe_inductor.SlowPathWarning")
+IDS = torch.tensor([[1, 7], [-2, 1]])
+SPELLINGS = {
+    "scaled squares": lambda w: torch.sum(0.1 * torch.square(w)),
+    "power": lambda w: (w**2).sum() / 10,
+    "product": lambda w: (w * w).mean(),
+    "by row": lambda w: w.pow(2).sum(1).mean() * torch.tensor(0.3),
+    "norm": lambda w: w.norm(),
+    "squared norm": lambda w: 0.1 * torch.norm(w, 2) ** 2,
+    "norms of rows": lambda w: w.norm(p=2, dim=1).pow(2).sum() / 10,
+    "linalg": lambda w: torch.linalg.norm(w) + torch.linalg.vector_norm(w, ord=1) / 10,
+    "absolute": lambda w: torch.sum(0.1 * torch.abs(w)),
+    "indexed": lambda w: w[IDS.to(w.device)].sin().sum() + w[IDS[0].to(w.device), :].sum(),
+    "selected": lambda w: torch.index_select(w, 0, IDS[0].to(w.device)).square().sum(),
+    "functional": lambda w: (F.embedding(IDS[0].to(w.device), w) * F.embedding_bag(IDS[:1].to(w.device), w)).sum(),
+}
+NEAR_MISSES = {
+    "cube": lambda w: (w**3).sum() / 10,
+    "largest square": lambda w: (w**2).max(),
+    "sum of norms": lambda w: w.norm(dim=1).sum(),
+    "square of sums": lambda w: w.abs().sum(1).square().sum() / 100,
+    "spectral": lambda w: torch.linalg.norm(w, 2),
+    "by column": lambda w: (w.square() * torch.arange(4)).sum() / 10,
+    "written": lambda w: w.square().mul_(0.1).sum(),
+    "masked": lambda w: w[torch.arange(len(w)) < 3].sum(),
+    "checkpointed": lambda w: torch.utils.checkpoint.checkpoint(torch.sin, w**2, use_reentrant=True).sum(),
+}
+
+
+def both(program, name="Adam", device="cpu", tolerance=2e-4):
+    """Runs `program(model, optimizer, line)` without the line and with it, and compares all that it can see."""
+    results, start = [], Model().to(device)
+    for line in (False, True):
+        model = copy.deepcopy(start)
+        optimizer = OPTIMIZERS[name](model.parameters())
+        seen = program(model, tbe.optimize(model, optimizer) if line else optimizer, line)
+        results.append((seen or [], model.state_dict(), optimizer.state_dict()["state"]))
+    torch.testing.assert_close(results[1], results[0], rtol=tolerance, atol=tolerance)
+
+
+def loop(use, before_step=lambda model: (), after_step=lambda model: (), backend=None, stays_small=True, steps=4):
+    def program(model, optimizer, line):
+        def loss(ids):
+            return model(ids) + use(model.item.weight)
+
+        run, seen = torch.compile(loss, backend=backend, fullgraph=True, dynamic=True) if line and backend else loss, []
+        for step in range(steps):
+            optimizer.zero_grad()
+            (value := run(draw(step, model.head.weight.device))).backward()
+            seen += [value.detach(), *before_step(model)]
+            if line and (step or backend):
+                assert is_small(model.item.weight.grad) == stays_small
+            optimizer.step()
+            seen += after_step(model)
+        return seen
+
+    return program
+
+
+def clip(model):
+    return [nn.utils.clip_grad_norm_(model.parameters(), 0.3)]
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_a_spelling_keeps_the_gradient_small_under_clipping(spelling):
+    both(loop(SPELLINGS[spelling], clip))
+
+
+def all_spellings(w):
+    return sum(use(w) for use in SPELLINGS.values())
+
+
+def test_both_back_ends(triton_device):
+    both(loop(all_spellings, clip, steps=2), device=triton_device)
+
+
+@pytest.mark.parametrize("backend", ["tbe", slow("inductor")])
+def test_compiled(backend):
+    both(loop(all_spellings, clip, backend=backend))
+
+
+@pytest.mark.parametrize("spelling", NEAR_MISSES)
+def test_a_near_miss_is_right_and_its_line_is_named_once(spelling):
+    with pytest.warns(tbe.SlowPathWarning, match=rf"Table 'item'.* used by `\w+` at {__file__}:") as caught:
+        both(loop(NEAR_MISSES[spelling], stays_small=False))
+    assert [own.filename for own in caught if own.category is tbe.SlowPathWarning] == [__file__]
+
+
+@pytest.mark.parametrize("name", [name if name in ("SGD", "Adam", "AdamW") else slow(name) for name in OPTIMIZERS])
+@pytest.mark.parametrize("spelling", ["linalg", "norm"])
+def test_the_gradient_can_be_read_after_the_step(name, spelling):
+    both(loop(SPELLINGS[spelling], after_step=lambda model: [model.item.weight.grad + 0]), name)
+
+
+def test_what_the_program_keeps_or_changes_stays_right():
+    def program(model, optimizer, line):
+        weight, kept = model.item.weight, []
+        for step in range(8):
+            if step != 3:  # which adds to the gradient of the step before
+                optimizer.zero_grad()
+            (model(draw(step)) + (squares := weight**2).mean()).backward()
+            kept += [squares, weight.grad.clone()] if step < 3 else []
+            if step == 5:
+                weight.data.mul_(0.5)
+            optimizer.step()
+            if step == 6:
+                optimizer.step()
+        return [own.detach() + 0 for own in kept]
+
+    with pytest.warns(tbe.SlowPathWarning):
+        both(program)
+
+
+def test_a_scaler_unscales_a_penalty_and_sees_it_overflow():
+    def program(model, optimizer, line):
+        scaler = torch.amp.GradScaler("cpu", init_scale=64)
+        for step, factor in enumerate([0.1, 0.1, 1e38, 0.1]):
+            optimizer.zero_grad()
+            for micro_batch in (draw(step), draw(step + 9)):
+                scaler.scale(model(micro_batch) + factor * model.item.weight.square().sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        return [scaler.get_scale()]
+
+    both(program)
+
+
+def test_a_whole_step_after_eager_ones():
+    def program(model, optimizer, line):
+        def step(ids):
+            optimizer.zero_grad()
+            (model(ids) + SPELLINGS["scaled squares"](model.item.weight)).backward()
+            optimizer.step()
+
+        compiled = torch.compile(step, backend="tbe", fullgraph=True) if line else step
+        for turn in range(5):
+            with torch._dynamo.config.patch(trace_autograd_ops=True):
+                (step if turn < 2 else compiled)(draw(3 * turn))
+
+    both(program)
+
+
+def test_a_watched_weight_is_copied_saved_and_released_as_a_parameter():
+    model = Model()
+    loop(SPELLINGS["norm"])(model, tbe.optimize(model, OPTIMIZERS["Adam"](model.parameters())), True)
+    torch.save([model, model.state_dict()], file := io.BytesIO())
+    assert b"tbe_inductor" not in file.getvalue()
+    assert repr(model.item.weight) == repr((twin := copy.deepcopy(model)).item.weight)
+    tbe.release(model)
+    assert type(model.item.weight) is type(twin.item.weight) is nn.Parameter
