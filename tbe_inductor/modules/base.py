@@ -14,6 +14,7 @@ from ..errors import ArgumentTypeError, CheckpointError, ConfigError, UsageError
 from ..keyed import mapping, ranks  # noqa: F401 (importing ranks defines its op)
 from ..meta import Batch
 from ..ops import autograd, reference
+from ..ops.owners import is_parameter
 from ..runtime import bounds
 from ..runtime import cache as caches
 from ..spec import FeatureSpec, Keying, Keys, Spec, Table, TableSpec
@@ -121,7 +122,7 @@ class Lookup(nn.Module):
                 f"The tables {list(self._keyed_names)} have keys, which torch's own ops cannot look up. Use "
                 "torch.export and an AOT package, not ONNX."
             )
-        if admits and not all(type(weight) is nn.Parameter for weight in weights):
+        if admits and not all(map(is_parameter, weights)):
             _refuse_computed(tables, weights)
         indexes = tables._indexes(self._keyed_names)
         given = batch if scales is None else Batch(batch.indices, batch.offsets, scales.detach(), batch.batch_sizes)
@@ -186,7 +187,7 @@ def _tensors(module: nn.Module, seen: set[nn.Module]) -> Iterator[Tensor]:
 
 def _refuse_computed(tables: nn.Module, weights: Sequence[Tensor]) -> None:
     for table, weight in zip(_compat.submodules(tables).values(), weights, strict=True):
-        if table.keys is not None and type(weight) is not nn.Parameter:
+        if table.keys is not None and not is_parameter(weight):
             raise UsageError(
                 f"Table {table.name!r} has keys, and writes new ids' rows into its weight, but this one is computed, "
                 "swapped in or sharded. Call eval() first, or leave its weight as it is."

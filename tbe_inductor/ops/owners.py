@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .._compat import environment_reader
 from ..errors import UsageError
 from ..spec import Keys, dtype_name
 
@@ -21,6 +22,8 @@ UNOWNED = "unowned"  # refused: it has keys, and no step would evict from it
 
 FUSE_IT = "Use tbe.optimize(model, optimizer) with SGD, Adagrad, Adam, AdamW or RMSprop, or a tbe.optim optimizer."
 
+FEW_ELEMENTS = 1 << 17
+_fuse_small = environment_reader("TBE_FUSE_SMALL")
 _owners: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 
@@ -34,9 +37,16 @@ class Owner:
     placement: str = "device"
     touched_only: bool = False
     cause: str = ""  # of a gradient as large as the table
+    other_use: str = ""  # of its weight, in the program's words, once one has been seen
+    was_watched: bool = False
+    gains_by_watch: bool = False
     module: Callable[[], Any] = types.NoneType  # a weak reference to its first
     hook: Callable[[Tensor], None] | None = None  # to be called when a backward has given it a gradient
     _hooks: WeakIdKeyDictionary = dataclasses.field(default_factory=WeakIdKeyDictionary)
+
+    @property
+    def is_keyed(self) -> bool:
+        return isinstance(getattr(self.module(), "keys", None), Keys)
 
     def note(self, weight: Tensor) -> None:
         """For each Parameter that comes to be the table's."""
@@ -53,7 +63,7 @@ class Owner:
             hook.remove()
 
     def resign(self, cause: str = "") -> None:
-        if cause and isinstance(getattr(self.module(), "keys", None), Keys):
+        if cause and self.is_keyed:
             raise UsageError(f"Table {self.name!r} has keys, so only a fused step can train it, but {cause}. {FUSE_IT}")
         self.text, self.cause = "", cause
         self.unhook()
@@ -63,6 +73,27 @@ def of(weight: object) -> Owner | None:
     """Unless it has resigned."""
     owner = _owners.get(weight) if isinstance(weight, Tensor) else None
     return owner if owner and owner.text else None
+
+
+def is_parameter(weight: Tensor) -> bool:
+    """And of no subclass but ours. Dynamo traces this."""
+    return type(weight) is nn.Parameter or type(weight).__name__ == "WatchedParameter"
+
+
+def takes_penalties(weight: Tensor) -> bool:
+    """Whether the optimizer's rule visits all rows that have a gradient, as torch's do."""
+    owner = of(weight)
+    is_exact = owner is not None and not owner.is_rule and not owner.touched_only
+    return is_exact and weight.dtype == torch.float32 and weight.is_contiguous()
+
+
+def is_small(weight: Tensor) -> bool:
+    """Whether torch steps all its rows in the time that our Python takes for one table."""
+    return weight.numel() < FEW_ELEMENTS and not fuses_small()
+
+
+def fuses_small() -> bool:
+    return _fuse_small() not in (None, b"", b"0", "", "0")
 
 
 def join(texts: Sequence[str]) -> str:

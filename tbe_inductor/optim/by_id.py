@@ -25,10 +25,6 @@ def table_of(weight: Tensor) -> KeyedTable | None:
     return table if isinstance(table, KeyedTable) else None
 
 
-def is_keyed(owner: owners.Owner) -> bool:
-    return isinstance(owner.module(), KeyedTable)
-
-
 def is_packed(state: Mapping[str, Any]) -> bool:
     return "ids" in state and "format_version" in state
 
@@ -125,7 +121,7 @@ def copy_rows(state: Tensor, index: Tensor) -> Tensor:
 
 
 def first_stamps(weight: Tensor, index: Tensor, stamp: float) -> Tensor:
-    """A row that has never been used has 0, which no sweep visits."""
+    """A row that has never been used has 0, so that waking the others leaves its memory alone."""
     stamps = blank(weight, (len(weight),))
     stamps[: int(index[FIELDS["top"]])] = stamp
     return stamps

@@ -18,7 +18,7 @@ def header(engine: RuleEngine) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "optimizer": type(engine.optimizer).__name__,
-        "tables": [(m.owner.name, 0 if by_id.is_keyed(m.owner) else len(m.weight), m.weight.shape[1]) for m in engine.members],
+        "tables": [(m.owner.name, 0 if m.owner.is_keyed else len(m.weight), m.weight.shape[1]) for m in engine.members],
         "seed": engine.seed,
     }
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _compat
+from .. import _compat, callers
 from .._compat import distributed, engine
 from ..errors import ConfigError, ShapeError, UsageError
 from ..launch import Target
@@ -26,7 +26,7 @@ from ..runtime.commit import Commit, assignment
 from ..runtime.end_of_pass import defer
 from ..spec import TableSpec, dtype_name
 from ..templates import RowType, Sweep
-from . import by_id, settings, slow, traced
+from . import by_id, settings, traced
 from .discovery import AnyTable, module_of
 from .engine import Engine, Grads, Group, Seat, with_gradients
 from .hooks import Reminder, StepInBackward, drop_gradients
@@ -157,7 +157,7 @@ class RuleEngine(Engine):
                 "{} has lr=0, so the rate of {} cannot change in proportion to it. Construct it with its peak rate, "
                 "and lower that afterwards."
             )
-            slow.warn(message.format(*names), UserWarning)
+            callers.warn(message.format(*names))
 
     def rule(self, shape: settings.Shape, weight: Tensor) -> Rule:
         key = (shape, weight.shape[1], weight.dtype != torch.float32)
@@ -175,7 +175,7 @@ class RuleEngine(Engine):
         state = all_state[weight]
         elsewhere = {tensor.device for tensor in state.values()} - {weight.device, member.device}
         if "step" not in state or state["step"].device != weight.device or elsewhere:
-            _place(state, self.attributes["_declared_state"], weight, member.device, by_id.is_keyed(member.owner))
+            _place(state, self.attributes["_declared_state"], weight, member.device, member.owner.is_keyed)
         return state
 
     def prepare(self, grads: Grads | None, hypers: Tensor | None, commit: Commit) -> None:
@@ -341,7 +341,7 @@ class RuleEngine(Engine):
                 "that the loss does not use. Their rows count as touched, so momentum and weight decay move them. "
                 "Detach an unused output inside the compiled function, or leave it out."
             )
-            slow.warn(message, UserWarning)
+            callers.warn(message)
 
     def _dependencies(self, groups: Sequence[Group]) -> tuple[object, Sequence[Any]]:
         # The seats keep these tensors and caches alive, so no other can take the id of one.

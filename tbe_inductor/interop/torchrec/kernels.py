@@ -53,9 +53,8 @@ class _Tables(fbgemm.SplitTableBatchedEmbeddingBagsCodegen):
         self, pruned_indices: Tensor, pruned_indices_offsets: Tensor, logical_table_ids: Tensor, buffer_ids: Tensor
     ) -> None:
         """TorchRec calls this for evicted ids under any optimizer, and numbers tables where FBGEMM numbers features."""
-        if self._recipe.cls is RowwiseAdagrad:
-            features = torch.tensor([self.feature_table_map.index(table) for table in logical_table_ids.tolist()])
-            super().reset_embedding_weight_momentum(pruned_indices, pruned_indices_offsets, features, buffer_ids)
+        features = torch.tensor([self.feature_table_map.index(table) for table in logical_table_ids.tolist()])
+        super().reset_embedding_weight_momentum(pruned_indices, pruned_indices_offsets, features, buffer_ids)
 
 
 class _Kernel:
