@@ -9,6 +9,7 @@ from .. import _compat
 from ..errors import ArgumentTypeError, ConfigError
 from ..modules import EmbeddingTable
 from ..modules.stock import Stock
+from ..ops.owners import is_parameter
 from ..serving.stock import QuantizedStock
 from ..serving.table import QuantizedTable
 
@@ -47,7 +48,8 @@ def contents_of(model: nn.Module) -> Contents:
                 seen.add(id(tensor))
                 others[prefix + name] = tensor
     for name, tensor in (*others.items(), *((name, table.weight) for name, table in tables.items())):
-        if type(tensor) not in (Tensor, nn.Parameter) or tensor.is_meta or tensor.is_sparse or tensor.is_quantized:
+        is_plain = type(tensor) is Tensor or is_parameter(tensor)
+        if not is_plain or tensor.is_meta or tensor.is_sparse or tensor.is_quantized:
             raise ConfigError(
                 f"A delta holds whole, dense tensors, and {name!r} is not one: it is sharded, sparse, quantised by "
                 "torch, or has no values. Give a model, or a part of it, that has no such tensor."

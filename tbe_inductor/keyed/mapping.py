@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .. import _compat, meta
 from ..errors import FullTableWarning, ShapeError
+from ..launch import Address
 from ..launch.id_map import Layout, MapPlan
 from ..meta import Batch
 from ..ops import library
@@ -36,6 +37,8 @@ class CheckedMap(MapPlan):
         check_indexes(spec, keying, weights, indexes, device)
         super().__init__(launcher_for(device), spec, keying, weights, indexes)
         self.spec, self.names = keying.reporting(spec), [spec.tables[i].name for i in keying.keyed]
+        for own in self.fields:  # or the plan would keep the tables alive
+            own.update({name: field.buffer.data_ptr() for name, field in own.items() if isinstance(field, Address)})
         self.prepared = Prepared(None, [*weights, *indexes])
 
 

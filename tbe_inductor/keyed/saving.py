@@ -16,13 +16,13 @@ _BY_ID = {"ids": torch.int64, "places": torch.int32, "uses": torch.int32, "seen"
 NAMES = ("format_version", "weight", *_BY_ID, "counters", "sketch")
 
 
-def saved(index: IdIndex, weight: Tensor) -> dict[str, Tensor]:
+def saved(index: IdIndex, weight: Tensor | None) -> dict[str, Tensor]:
     header, rows = index.header, index.taken()
     cells = index.sketch[: len(index.sketch) * bool(header.filled)].nonzero()[:, 0]
     counters = [*(getattr(header, name) for name in _COUNTERS), index.layout.cells]
     return {
         "format_version": torch.tensor(FORMAT_VERSION, device="cpu"),
-        "weight": weight.detach().index_select(0, rows),
+        **({} if weight is None else {"weight": weight.detach().index_select(0, rows)}),
         **{"ids": index.ids[rows], "places": rows.int(), "uses": index.uses[rows], "seen": index.steps()[rows]},
         "counters": torch.tensor(counters, device="cpu"),
         "sketch": torch.stack([cells.int(), index.sketch[cells]], 1),
@@ -41,6 +41,8 @@ def checked(name: str, weight: Tensor, state: Mapping[str, Any], prefix: str) ->
     if lacking := [key for key, value in found.items() if not isinstance(value, Tensor) or value.is_meta]:
         refuse(f"the state dict lacks its {lacking}. Give that of a table with keys")
     count, stored = found["ids"].numel(), found["weight"]
+    if stored.dim() == 2 and len(stored) > count and _are_within(found["places"], len(stored)):
+        stored = found["weight"] = stored.detach()[found["places"].long()]  # `keep_vars=True` gives all of it
     if count > len(weight):
         refuse(f"has room for {len(weight)} ids, but the state dict holds {count}. Give it more rows")
     if (stored.dtype == torch.uint8) != (weight.dtype == torch.uint8):
@@ -53,7 +55,7 @@ def checked(name: str, weight: Tensor, state: Mapping[str, Any], prefix: str) ->
     (_, clock, *counts, cells), places, seen = found["counters"].tolist(), found["places"], found["seen"]
     flaws = [
         len(found["ids"].unique()) != count,
-        (places.diff(prepend=places.new_full((1,), -1)) <= 0).any() or (places < 0).any(),
+        (places < 0).any() or (places[1:] <= places[:-1]).any(),
         (found["uses"] <= 0).any() or (seen < 0).any() or not 0 <= clock < 2**31 or (seen > clock).any(),
         min(counts) < 0 or not 0 <= cells <= 2**24 or cells & (cells - 1),
         not 0 <= cells <= 2**24 or ((found["sketch"][:, 0] < 0) | (found["sketch"][:, 0] >= cells)).any(),
@@ -61,6 +63,10 @@ def checked(name: str, weight: Tensor, state: Mapping[str, Any], prefix: str) ->
     if any(flaws):
         refuse("the state dict is damaged: it lists an id or a row twice, or has counts that cannot be")
     return found
+
+
+def _are_within(places: Tensor, rows: int) -> bool:
+    return places.dim() == 1 and bool(((places >= 0) & (places < rows)).all())
 
 
 @torch.inference_mode()

@@ -57,7 +57,7 @@ class MapPlan:
     ) -> None:
         self.launcher, self.T, self.strictness = launcher, len(spec.features), STRICTNESS[keying.bounds_check]
         index_of = dict(zip(keying.keyed, indexes, strict=True))
-        self._records: list[Any] = []
+        self.fields: list[Any] = []
         last: dict[int, int] = {}  # the latest feature of each index, which two names may share
         for t, feature in enumerate(spec.features):
             table, keys, weight = spec.tables[feature.table], keying.tables[feature.table], weights[feature.table]
@@ -71,10 +71,10 @@ class MapPlan:
                 fields.update(salt=zlib.crc32(table.name.encode()), is_first=int(id(index) not in last))
                 fields.update(dtype=0 if table.format else FLOAT_DTYPES.index(weight.dtype))
                 if id(index) in last:
-                    self._records[last[id(index)]]["next_feature"] = t
+                    self.fields[last[id(index)]]["next_feature"] = t
                 last[id(index)] = t
-            self._records.append(fields)
-        self.features = launcher.records([list(fields.values()) for fields in self._records], lasting=True)
+            self.fields.append(fields)
+        self.features = launcher.records([list(fields.values()) for fields in self.fields], lasting=True)
 
     def run(
         self, batch: Batch, errors: Buffer, written: Sequence[Buffer] = (), admits: bool = False, rank: int = 0
@@ -108,7 +108,7 @@ class MapPlan:
 
     def _with_bags(self, batch_sizes: Sequence[Any]) -> Buffer:
         spans = itertools.pairwise([0, *itertools.accumulate(bags_per_feature(self.T, batch_sizes))])
-        pairs = zip(self._records, spans, strict=True)
+        pairs = zip(self.fields, spans, strict=True)
         return self.launcher.records([[*{**own, "first_bag": a, "end_bag": b}.values()] for own, (a, b) in pairs])
 
 

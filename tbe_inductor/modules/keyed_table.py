@@ -112,13 +112,16 @@ class Keyed(PlacedTable):
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        # A tracer asks for the tensors themselves, and has no values to go by.
-        if keep_vars or type(self.index) is not Tensor or self.index.is_meta:
-            destination[prefix + "weight"] = self.weight if keep_vars else self.weight.detach()
-            return
-        bounds.synchronise([self.weight])
-        mapping.warn_if_full([self.name], [self.index])
-        destination.update({prefix + key: own for key, own in saving.saved(self.id_index(), self.weight).items()})
+        if self.index.is_meta:
+            entries = dict.fromkeys(saving.NAMES, self.index[:0]) | {"weight": self.weight.detach()}
+        elif type(self.index) is not Tensor:  # a tracer's, which has no values
+            entries = {"weight": self.weight.detach()}
+        else:
+            bounds.synchronise([self.weight])
+            mapping.warn_if_full([self.name], [self.index])
+            entries = saving.saved(self.id_index(), None if keep_vars else self.weight)
+        entries.update({"weight": self.weight} if keep_vars else {})
+        destination.update({prefix + key: own for key, own in entries.items()})
 
     def _load_from_state_dict(
         self, state: Mapping[str, Any], prefix: str, metadata: Any, _: bool, missing: Any, unexpected: Any, *rest: Any

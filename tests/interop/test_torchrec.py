@@ -153,7 +153,7 @@ def test_a_feature_processor_gets_the_gradients_that_fbgemm_gives_it(pair):
     pair.run(learns_position_weights)
 
 
-def train_with_evictions(fused_params, kernel):
+def train_with_evictions(fused_params, kernel, inspect=id):
     """Only table b is given ids, so many that it evicts some. Table a, before it, has two features."""
     torch.manual_seed(0)
     case, meta = Case("row row row", rows=dict.fromkeys("abc", 8)), torch.device("meta")
@@ -175,6 +175,7 @@ def train_with_evictions(fused_params, kernel):
     for _ in range(4):
         features = torchrec.KeyedJaggedTensor(list("xzyw"), torch.randint(100, (8,)), lengths=lengths)
         model(features)[0].values().sum().backward()
+        inspect(model.module[0])
     return before, gathered(tables.state_dict())
 
 
@@ -186,6 +187,27 @@ def evicts():
 
 def test_managed_collisions_evict_under_any_optimizer_and_from_their_own_table(pair):
     pair.run(evicts)
+
+
+def clears_state(optimizer):
+    seen = []
+
+    def evict_a_trained_row(managed):
+        tables, _ = managed._table_to_tbe_and_index["b"]
+        states = tables.split_optimizer_states()[1]
+        if len(trained := states[0].view(len(states[0]), -1).any(1).nonzero()[:, 0]):
+            expected = [state.clone().index_fill_(0, trained[:1], 0) for state in states]
+            managed._evict({"b": trained[:1]})
+            assert_close(states, expected, rtol=0, atol=0)
+            seen.append(trained)
+
+    train_with_evictions({"learning_rate": LR, "optimizer": optimizer}, "tbe", evict_a_trained_row)
+    assert seen
+
+
+@pytest.mark.parametrize("optimizer", [tbe.optim.Adagrad, slow(tbe.optim.Adam)])
+def test_no_id_inherits_the_state_of_one_that_managed_collisions_evict(pair, optimizer):
+    pair.run(clears_state, optimizer)
 
 
 class Sign(tbe.optim.FusedOptimizer):

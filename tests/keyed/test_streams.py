@@ -70,10 +70,8 @@ def test_a_batch_of_several_tiles_fills_a_table(device):
     assert rig.oracle.evicted
 
 
-def test_a_compiled_module_is_not_compiled_again_as_it_fills(device, request):
-    if device == "cpu" and "interpreter" in request.node.name:
-        pytest.skip("tests/keyed/test_graphs.py runs Triton under Inductor")
-    rig = Rig(device, rows=16)
+def test_a_compiled_module_is_not_compiled_again_as_it_fills(fast_device):
+    rig = Rig(fast_device, rows=16)
     rig.forward = torch.compile(rig.module, fullgraph=True, dynamic=True)
     rig.step([5, 6, 7])
     with torch.compiler.set_stance("fail_on_recompile"):
