@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..keyed import reserve
 from ..runtime.launcher import launcher_for
 from ..templates import KeyKernel
 
@@ -13,9 +14,9 @@ _MIX = 0xD6E8FEB86659FD93 - 2**64
 
 def of_rows(rows: Tensor) -> Tensor:
     data = rows.detach().contiguous().view(torch.uint8)
-    hashes = data.new_empty(len(data), dtype=torch.int64)
+    hashes = reserve.zeros([len(data)], torch.int64, data.device)  # on huge pages, which are quicker to fault in
     if not data.numel():
-        return hashes.zero_()
+        return hashes
     if data.is_cpu and (launcher := launcher_for(data.device)).backend == "cpp":
         arguments = {"data": data, "hashes": hashes, "count": len(data), "row_bytes": data.shape[1]}
         launcher.run(KeyKernel("hash_rows", "cpp"), arguments, [hashes])

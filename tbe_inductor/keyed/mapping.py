@@ -5,9 +5,13 @@ graph has computed can change by it: until the next step, the same call gives th
 forward may be recomputed, a table that a backward has saved stays valid, and no functional graph copies a table.
 """
 
+import array
+import copy
 import functools
+import threading
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,11 +25,23 @@ from ..ops import library
 from ..runtime import bounds, loader, lookups
 from ..runtime.launcher import launcher_for
 from ..runtime.prepared import Prepared
-from ..spec import Keying, Spec
+from ..spec import MAX_IDS, Keying, Spec
+from ..templates import KeyKernel
 from .id_index import FIELDS
 
 _MOST_PLANS = 1024
 _plans: dict[Hashable, "CheckedMap"] = {}
+
+
+class _Thread(threading.local):
+    """The flag by which a kernel says that a table is full, which Python can read without a call into torch."""
+
+    def __init__(self) -> None:
+        self.flag = array.array("q", [0])
+        self.full = torch.frombuffer(self.flag, dtype=torch.int64)
+
+
+_thread = _Thread()
 
 
 class CheckedMap(MapPlan):
@@ -40,6 +56,19 @@ class CheckedMap(MapPlan):
         for own in self.fields:  # or the plan would keep the tables alive
             own.update({name: field.buffer.data_ptr() for name, field in own.items() if isinstance(field, Address)})
         self.prepared = Prepared(None, [*weights, *indexes])
+        self.fits_batch: Callable[..., bool] = lambda *_: False  # whether ids and offsets are like those of `kernel`
+        self.kernel: Any = None
+
+    def run_common(self, batch: Batch, admits: bool, first_table: Tensor) -> tuple[Tensor, int]:
+        """The commonest call, spelt out: the general way costs more than mapping a small batch."""
+        (indices, offsets, _, _), errors = batch, bounds.of_thread
+        N, bags = indices.numel(), offsets.numel() - 1
+        mapped = _compat.empty_on_cpu((N,), (1,), torch.int64)
+        tensors = self.features, indices.contiguous(), offsets.contiguous(), mapped, errors.record, _thread.full
+        self.kernel(*tensors, self.T, bags, N, N, 0, self.strictness, int(admits), 0)
+        if errors.fields != bounds.NONE:
+            bounds.report(self.spec, errors.fields, first_table)
+        return mapped, _thread.flag[0]
 
 
 def check_indexes(
@@ -64,21 +93,35 @@ def index_length(spec: Spec, keying: Keying, table: int) -> int:
 def plan_for(spec: Spec, batch: Batch, weights: Sequence[Tensor], indexes: Sequence[Tensor], keys: str) -> CheckedMap:
     """Raises unless the call is valid, as far as that shows without reading a tensor."""
     device = indexes[0].device
-    meta.check_batch(spec, batch, device)
     key = spec, keys, loader.backend_setting(), indexes[0].data_ptr()
     if (plan := _plans.get(key)) is None or not plan.prepared.fits(None, (*weights, *indexes)):
         if len(_plans) >= _MOST_PLANS:
             _plans.clear()
         plan = _plans[key] = CheckedMap(spec, Keying.parse(keys), weights, indexes, device)
+    if not _is_common(plan, batch):
+        meta.check_batch(spec, batch, device)
+        if plan.launcher.backend == "cpp" and batch[2] is None and batch[3] is None:
+            plan = _plans[key] = copy.copy(plan)  # another thread may be between the old one's guard and its kernel
+            plan.kernel = loader.load(KeyKernel("map_ids", "cpp", batch.indices.dtype, batch.offsets.dtype))
+            plan.fits_batch = _compat.tensor_guard(batch[:2], any_size=True)
     return plan
+
+
+def _is_common(plan: CheckedMap, batch: Batch) -> bool:
+    """The kernel sees to such a batch's sizes."""
+    return batch[2] is None and batch[3] is None and plan.fits_batch(*batch[:2]) and batch[0].numel() <= MAX_IDS
 
 
 def map_eagerly(
     spec: Spec, batch: Batch, weights: Sequence[Tensor], indexes: Sequence[Tensor], keys: str, admits: bool
 ) -> Tensor:
     plan = plan_for(spec, batch, weights, indexes, keys)
-    mapped, full = lookups.reporting(plan, {}, weights[0], functools.partial(plan.run, batch, admits=admits))
-    if admits and not bounds.is_asynchronous(plan.launcher.device) and full.item():
+    if plan.kernel and batch[2] is None and batch[3] is None:
+        mapped, is_full = plan.run_common(batch, admits, weights[0])
+    else:
+        mapped, full = lookups.reporting(plan, {}, weights[0], functools.partial(plan.run, batch, admits=admits))
+        is_full = admits and not bounds.is_asynchronous(plan.launcher.device) and full.item()
+    if is_full:
         warn_if_full(plan.names, indexes)
     return mapped
 

@@ -138,7 +138,7 @@ class Lookup(nn.Module):
         super()._save_to_state_dict(*args, **kwargs)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
-        if strict and (odd := sorted(set(state_dict) ^ set(self.state_dict()))):
+        if strict and (odd := sorted(set(state_dict) ^ set(self.state_dict(keep_vars=True)))):
             raise CheckpointError(
                 f"Only one of the module and the state dict has the keys {odd}. No table was changed."
             )

@@ -102,7 +102,7 @@ class QuantizedLookup(Reader, Lookup):
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         """Each table takes the pruning that the state dict has for it."""
         optional = {f"tables.{name}.row_map" for name in self._tables()}
-        if strict and (odd := sorted((set(state_dict) ^ set(self.state_dict())) - optional)):
+        if strict and (odd := sorted((set(state_dict) ^ set(self.state_dict(keep_vars=True))) - optional)):
             raise checkpoint.refusal(f"only one of it and the module has the keys {odd}")
         return nn.Module.load_state_dict(self, state_dict, strict, assign)
 

@@ -200,10 +200,10 @@ def test_the_bits_do_not_depend_on_the_threads():
     for count in (1, 3):
         torch.manual_seed(0)
         torch.set_num_threads(count)
-        module = tbe.Embeddings([tbe.Table(9000, DIM, keys=tbe.Keys(evict=own)) for own in ("lru", "lfu")])
+        module = tbe.Embeddings([tbe.Table(40_000, DIM, keys=tbe.Keys(evict=own)) for own in ("lru", "lfu")])
         optimizer = tbe.optim.Adagrad(module, lr=0.1)
         for _ in range(8):
-            module(torch.randint(30_000, (6000,)), torch.tensor([0, 3000, 6000])).square().sum().backward()
+            module(torch.randint(200_000, (20_000,)), torch.arange(3) * 10_000).square().sum().backward()
             optimizer.step()
         results.append(module.state_dict())
     torch.set_num_threads(threads)
