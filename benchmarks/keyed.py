@@ -1,6 +1,6 @@
 """Tables keyed by raw ids, beside static tables and TorchRec's managed collisions; and deltas.
 
-    python -m benchmarks.keyed --json benchmarks/results/keyed.json
+python -m benchmarks.keyed --json benchmarks/results/keyed.json
 """
 
 import argparse
@@ -46,7 +46,7 @@ def against_static(workload: Workload, rounds: int) -> dict[str, float]:
     shapes, generator = list(zip(workload.rows, workload.dims, strict=True)), torch.Generator().manual_seed(0)
     static = tbe.EmbeddingBags([tbe.Table(rows, dim) for rows, dim in shapes])
     keyed = tbe.EmbeddingBags([tbe.Table(rows * 9 // 8 + 64, dim, keys=tbe.Keys()) for rows, dim in shapes])
-    optimizers = {bags: tbe.optim.RowwiseAdagrad(bags, lr=0.01) for bags in (static, keyed)}
+    optimizers: Any = {bags: tbe.optim.RowwiseAdagrad(bags, lr=0.01) for bags in (static, keyed)}
     fill(keyed, workload.rows)
     grad = torch.randn(workload.batch_size, sum(workload.dims))
 
@@ -58,17 +58,18 @@ def against_static(workload: Workload, rounds: int) -> dict[str, float]:
             return functools.partial(train, bags, optimizers[bags], grad, *batch)
         return functools.partial(torch.no_grad()(bags), *batch)
 
-    results = {}
+    results: dict[str, float] = {}
     for mode in ("eval", "train", "step"):
         entrants = [functools.partial(entrant, bags, mode) for bags in (static, keyed)]
         theirs, ours = map(measure.milliseconds, measure.race(entrants, rounds, CPU))
         results |= {f"{mode}_static_ms": theirs, f"{mode}_keyed_ms": ours, f"{mode}_ratio": ours / theirs}
-    assert not any(table.stats()["evicted"] or table.stats()["refused"] for table in keyed.tables.values())
+    tables: Any = keyed.tables.values()
+    assert not any(table.stats()["evicted"] or table.stats()["refused"] for table in tables)
     return results
 
 
 class Stream:
-    """A tenth of each batch has never been seen. The rest follows a power law over half as many ids as there are rows."""
+    """A tenth of each batch has never been seen. The rest follows a power law over half the table's ids."""
 
     def __init__(self, rows: int, count: int) -> None:
         self.known, self.next_id = Workload([rows // 2], [16], [1], count, zipf=1.05), rows
@@ -150,7 +151,7 @@ def at_ten_times(rows: int, count: int, rounds: int) -> dict[str, Any]:
 def deltas(rows: int, rounds: int) -> dict[str, float]:
     """Each follows a change of one row in a hundred."""
     model = tbe.Embeddings([tbe.Table(rows, 64)])
-    stream, weight, made = tbe.DeltaStream(model), model.tables["0"].weight.data, []
+    stream, weight, made = tbe.DeltaStream(model), model.table_weights()[0].data, []
     stream.next()
 
     def entrant() -> Callable[[], object]:
@@ -158,7 +159,13 @@ def deltas(rows: int, rounds: int) -> dict[str, float]:
         return lambda: made.append(sum(tensor.nbytes for tensor in stream.next().values()))
 
     delta, read = map(measure.milliseconds, measure.race([entrant, lambda: weight.sum], rounds, CPU))
-    return {"bytes": weight.nbytes, "delta_ms": delta, "read_ms": read, "reads": delta / read, "share": max(made) / weight.nbytes}
+    return {
+        "bytes": weight.nbytes,
+        "delta_ms": delta,
+        "read_ms": read,
+        "reads": delta / read,
+        "share": max(made) / weight.nbytes,
+    }
 
 
 def main() -> None:

@@ -5,6 +5,7 @@ import io
 import math
 import re
 from pathlib import Path
+from typing import Any
 
 import chardet
 import clevercsv
@@ -21,8 +22,16 @@ class RatingsError(ValueError):
 
 def read_ratings(path: Path) -> list[tuple[int, int, float]]:
     """`(user, movie, rating)` for each row."""
+    return [row[:3] for row in _read(path, COLUMNS)]
+
+
+def read_in_time_order(path: Path) -> list[tuple[int, int, float]]:
+    return [row[:3] for row in sorted(_read(path, (*COLUMNS, "timestamp")), key=lambda row: row[3])]
+
+
+def _read(path: Path, columns: tuple[str, ...]) -> list[Any]:
     lines = io.StringIO(_read_text(path), newline=None).readlines()
-    first, delimiter, positions = _find_header(path, lines)
+    first, delimiter, positions = _find_header(path, lines, columns)
     reader, ratings = csv.reader(lines[first:], delimiter=delimiter, skipinitialspace=True), []
     try:
         header = next(reader)
@@ -31,8 +40,9 @@ def read_ratings(path: Path) -> list[tuple[int, int, float]]:
                 continue
             if "".join(row[len(header) :]).strip():
                 raise ValueError(f"it has {len(row)} fields, and the header has {len(header)}")
-            user, movie, rating = (row[position].strip() if position < len(row) else "" for position in positions)
-            ratings.append((_id("userId", user), _id("movieId", movie), _rating(rating)))
+            user, movie, rating, *time = (row[at].strip() if at < len(row) else "" for at in positions)
+            seconds = [_id("timestamp", text) for text in time]
+            ratings.append((_id("userId", user), _id("movieId", movie), _rating(rating), *seconds))
     except (ValueError, csv.Error) as error:
         raise RatingsError(f"{path}, line {first + reader.line_num}: {error}. Fix or delete that line.") from None
     return ratings
@@ -47,9 +57,9 @@ def _read_text(path: Path) -> str:
     return data.decode(chardet.detect(data)["encoding"] or "utf-8", errors="replace").replace("\0", "")
 
 
-def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[int]]:
-    """The header's line, its delimiter, and the position of each of COLUMNS."""
-    wanted, missing = [column.lower() for column in COLUMNS], list(COLUMNS)
+def _find_header(path: Path, lines: list[str], columns: tuple[str, ...]) -> tuple[int, str, list[int]]:
+    """The header's line, its delimiter, and the position of each of `columns`."""
+    wanted, missing = [column.lower() for column in columns], list(columns)
     for number, line in enumerate(line[:_MOST_HEADER_LENGTH] for line in lines[:_MOST_TITLE_LINES]):
         # From this line alone, as titles above it and decimal commas below it would mislead.
         dialect = clevercsv.Detector().detect(line, delimiters=",;\t|")
@@ -58,9 +68,9 @@ def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[int]]:
         names = [re.sub(r"[\W_]", "", cell).lower() for cell in cells]
         if all(names.count(name) == 1 for name in wanted):
             return number, delimiter, [names.index(name) for name in wanted]
-        missing = min(missing, [column for column in COLUMNS if column.lower() not in names], key=len)
+        missing = min(missing, [column for column in columns if column.lower() not in names], key=len)
     problem = f"has no column {', '.join(missing)}" if missing else "has one of them twice"
-    raise RatingsError(f"{path} needs a header line with the columns {', '.join(COLUMNS)}, but {problem}.")
+    raise RatingsError(f"{path} needs a header line with the columns {', '.join(columns)}, but {problem}.")
 
 
 def _id(column: str, text: str) -> int:

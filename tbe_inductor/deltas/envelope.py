@@ -39,7 +39,10 @@ class Rows(NamedTuple):
 
 
 def sealed(position: Position, tables: Mapping[str, Rows], others: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    delta = {"format_version": torch.tensor(FORMAT_VERSION, device="cpu"), "position": torch.tensor(position, device="cpu")}
+    delta = {
+        "format_version": torch.tensor(FORMAT_VERSION, device="cpu"),
+        "position": torch.tensor(position, device="cpu"),
+    }
     for name, rows in tables.items():
         delta.update({f"rows/{name}/{part}": tensor.cpu() for part, tensor in rows._asdict().items()})
     delta.update({f"whole/{name}": tensor for name, tensor in others.items()})

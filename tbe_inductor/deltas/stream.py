@@ -24,7 +24,7 @@ class _Sent(NamedTuple):
 
 
 class DeltaStream:
-    """Tells what has changed in `model`, whoever wrote it. It compares a hash of each row with the one that it has kept.
+    """Tells what has changed in `model`, whoever wrote it. It keeps a hash of each row, and compares.
 
     Args:
         model: One with float tables, stock or ours, or a compiled or DDP wrapper of it.

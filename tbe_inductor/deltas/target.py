@@ -48,7 +48,9 @@ def _is_due(position: Position, last: tuple[int, int] | None) -> bool:
     advice = "or start again from the stream's next(full=True)"
     if last is not None and last[0] == position.stream:
         if position.number > last[1] + 1 and not position.is_full:
-            raise refusal(f"it is number {position.number}, and the model needs {last[1] + 1}. Apply that first, {advice}")
+            raise refusal(
+                f"it is number {position.number}, and the model needs {last[1] + 1}. Apply that first, {advice}"
+            )
         return position.number > last[1]
     if not position.is_full:
         had = "has had no delta since it was made or loaded" if last is None else "follows another stream"
@@ -84,7 +86,9 @@ def _writes(
     own, writes = contents_of(model), list[Write]()
     for kind, given, held in (("tables", tables, own.tables), ("tensors", others, own.others)):
         if odd := sorted(given.keys() ^ held.keys() if is_full else given.keys() - held.keys()):
-            raise refusal(f"only one of it and the model has the {kind} {odd}. Give a copy of the model that it is from")
+            raise refusal(
+                f"only one of it and the model has the {kind} {odd}. Give a copy of the model that it is from"
+            )
     for name, rows in tables.items():
         table = own.tables[name]
         size, dim = table.spec[1:3] if isinstance(table, QuantizedTable) else table.weight.shape
@@ -92,12 +96,16 @@ def _writes(
         if shapes[0] != shapes[1]:
             texts = [f"{size} rows of width {dim}" if size else f"keys and width {dim}" for size, dim in shapes]
             raise refusal(f"its table {name!r} has {texts[0]}, and the model's has {texts[1]}")
-        writes.append(_exchange(name, table, rows, is_full, grace) if isinstance(table, Keyed) else _overwrite(table, rows))
+        writes.append(
+            _exchange(name, table, rows, is_full, grace) if isinstance(table, Keyed) else _overwrite(table, rows)
+        )
         if name in own.tied:
             writes.append(functools.partial(_put, own.tied[name], rows.ids, rows.values))
     for name, tensor in others.items():
         if tensor.shape != own.others[name].shape:
-            raise refusal(f"its {name!r} has shape {tuple(tensor.shape)}, and the model's {tuple(own.others[name].shape)}")
+            raise refusal(
+                f"its {name!r} has shape {tuple(tensor.shape)}, and the model's {tuple(own.others[name].shape)}"
+            )
         writes.append(functools.partial(own.others[name].copy_, tensor))
     return writes
 

@@ -1,4 +1,4 @@
-"""The host's view of a keyed table's index. It edits the rows' entries with torch's ops, and a kernel does the slots."""
+"""The host's view of a keyed table's index. It edits the rows' entries with torch's ops, and a kernel the slots."""
 
 import torch
 from torch import Tensor

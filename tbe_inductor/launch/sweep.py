@@ -26,7 +26,10 @@ class SweepPlan:
             starts = [0, *itertools.accumulate(-(-count // source.rows_per_block) for count in rows)]
             addresses: list[Any] = [map(Address, (t.weight, t.step, t.torch_step)) for t in own]
             records = [
-                [*SweepRecord._make((*first, count, target.first_hyper, start, _index(target))), *map(Address, target.state)]
+                [
+                    *SweepRecord._make((*first, count, target.first_hyper, start, _index(target))),
+                    *map(Address, target.state),
+                ]
                 for target, first, count, start in zip(own, addresses, rows, starts, strict=False)
             ]
             written = [buffer for target in own for buffer in target.written]

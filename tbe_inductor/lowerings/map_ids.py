@@ -28,7 +28,9 @@ def _lower(admits: bool, *args: Any) -> Any:
     if inductor.is_package():
         lengths = [mapping.index_length(spec, keying, i) for i in keying.keyed]
         write = functools.partial(package.check_indexes, spec, names, indexes, lengths)
-        launcher.after.append(codegen.Statement(launcher.device, write, indexes, layout=launcher.layout([0], indexes[0].dtype)))
+        launcher.after.append(
+            codegen.Statement(launcher.device, write, indexes, layout=launcher.layout([0], indexes[0].dtype))
+        )
     plan, errors = MapPlan(launcher, spec, keying, weights, indexes), launcher.errors()
     written = [*indexes, *(weights[i] for i in keying.keyed)] if admits else []
     mapped, full = plan.run(batch, errors, written, admits)
@@ -55,14 +57,20 @@ def _(*args: Any) -> Any:
     """The ranks' collectives are the host's."""
     _, _, weights, indexes, keys = library.parse(args)
     mapped = codegen.fallback(ranks.admit_op)(*args)
-    codegen.mark_written(inductor.last_call(ranks.admit_op), [*indexes, *(weights[i] for i in Keying.parse(keys).keyed)])
+    codegen.mark_written(
+        inductor.last_call(ranks.admit_op), [*indexes, *(weights[i] for i in Keying.parse(keys).keyed)]
+    )
     return mapped
 
 
 def kept(target: Target, keys: Sequence[Any], first_values: Mapping[str, float]) -> Kept:
     """A table of a traced step. A stamp needs no clearing: with a state of zeros, any is right."""
     pairs = zip(target.rule.state, target.state, strict=True)
-    state = [(buffer, first_values.get(name, 0.0)) for (name, _), buffer in pairs if name != "stamp" or target.torch_step is None]
+    state = [
+        (buffer, first_values.get(name, 0.0))
+        for (name, _), buffer in pairs
+        if name != "stamp" or target.torch_step is None
+    ]
     return Kept(Keys(*keys), target.id_index, target.weight, state)
 
 

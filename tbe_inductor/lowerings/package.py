@@ -74,7 +74,9 @@ def check_indexes(
     """Those of a package's tables that have keys. They are read before the lookup has checked anything."""
     _features(wrapper, spec)
     for name, index, length in zip(names, indexes, lengths, strict=True):
-        codegen.write_line(wrapper, f"tbe::check_stored({_tensor(f'The index of table {name!r}', index)}, {length}, 0, 8);")
+        codegen.write_line(
+            wrapper, f"tbe::check_stored({_tensor(f'The index of table {name!r}', index)}, {length}, 0, 8);"
+        )
 
 
 def write_report(wrapper: Any, spec: Spec, errors: Any, first_table: Any) -> None:

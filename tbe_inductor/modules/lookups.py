@@ -103,7 +103,7 @@ class EmbeddingBags(Lookup):
         if isinstance(weights, Tensor):
             if weights.shape != ids.shape:
                 raise ShapeError(
-                    f"per_sample_weights has shape {tuple(weights.shape)}, but needs that of indices, {tuple(ids.shape)}."
+                    f"per_sample_weights has shape {tuple(weights.shape)}, but indices has {tuple(ids.shape)}."
                 )
             weights = weights.reshape(-1)
         return ids.reshape(-1), torch.arange(ids.shape[0] + 1, device=ids.device) * ids.shape[1], weights

@@ -64,20 +64,26 @@ def check_state_dict(optimizer: torch.optim.Optimizer, state_dict: dict[str, Any
                 check(table, state)
             elif (owner := owners.of(weight)) and is_packed(state):
                 raise CheckpointError(
-                    f"The state dict has the state of a table with keys, and {owner.name!r} has none. Nothing was loaded."
+                    f"The state dict is of a table with keys, and {owner.name!r} has none. Nothing was loaded."
                 )
 
 
 def check(table: KeyedTable, state: Mapping[str, Any], like: Mapping[str, Any] | None = None) -> None:
     """With `like`, it needs the entries that this has, of the same widths."""
     if flaw := _flaw(table, state, like):
-        raise CheckpointError(f"The optimizer's state of table {table.name!r}, which has keys, {flaw}. Nothing was loaded.")
+        raise CheckpointError(
+            f"The optimizer's state of table {table.name!r}, which has keys, {flaw}. Nothing was loaded."
+        )
 
 
 def _flaw(table: KeyedTable, state: Mapping[str, Any], like: Mapping[str, Any] | None) -> str:
     for name, own in (like or {}).items():
         found = state.get(name)
-        if not isinstance(found, Tensor) or (found.dtype, found.dim(), found.shape[1:]) != (own.dtype, own.dim(), own.shape[1:]):
+        if not isinstance(found, Tensor) or (found.dtype, found.dim(), found.shape[1:]) != (
+            own.dtype,
+            own.dim(),
+            own.shape[1:],
+        ):
             return f"needs {name!r} as {own.dtype} of width {tuple(own.shape[1:])}"
     by_row = {name: value for name, value in state.items() if is_by_row(name, value)}
     if not is_packed(state):

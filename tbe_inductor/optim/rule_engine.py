@@ -382,18 +382,22 @@ def _text_for(group: Group) -> str:
 
 
 @torch.inference_mode(False)
-def _place(state: dict[str, Tensor], declared: Sequence[tuple[str, bool]], weight: Tensor, device: Any, is_keyed: bool) -> None:
+def _place(
+    state: dict[str, Tensor], declared: Sequence[tuple[str, bool]], weight: Tensor, device: Any, is_keyed: bool
+) -> None:
     """Makes the state where it belongs, with the values that it has had."""
+    if by_id.is_packed(state):
+        return state.update({name: own.to(weight.device) for name, own in state.items()})
     shapes = {"step": (), **{name: tuple(weight.shape[: 2 - rowwise]) for name, rowwise in declared}}
     placed = {}
     for name, shape in shapes.items():
-        if is_keyed and shape and name not in state:
+        if is_keyed and shape and (name not in state or state[name].is_meta):
             placed[name] = by_id.blank(weight, shape)
             continue
         # A GPU would cross the bus twice for the 4 bytes of a host table's rowwise state.
         new = empty_table(shape, torch.float32 if shape else torch.int64, device if len(shape) == 1 else weight.device)
         placed[name] = new.zero_() if (old := state.get(name)) is None or old.is_meta else new.copy_(old)
-    state.update(placed)
+    return state.update(placed)
 
 
 def _check_state(member: Member, state: dict[str, Tensor], rule: Rule) -> None:

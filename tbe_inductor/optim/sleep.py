@@ -37,7 +37,14 @@ class Clock:
     """A table's own count of steps, and its rows' stamps. The program may edit torch's count, which stops at 2**24."""
 
     @torch.inference_mode(False)
-    def __init__(self, weight: Tensor, formula: Formula, group: Mapping[str, Any], is_asleep: bool, id_index: Tensor | None = None) -> None:
+    def __init__(
+        self,
+        weight: Tensor,
+        formula: Formula,
+        group: Mapping[str, Any],
+        is_asleep: bool,
+        id_index: Tensor | None = None,
+    ) -> None:
         self.formula, self.rates, self.shape = formula, formula.decay_rates(group), weight.shape
         self.signature = repr((formula.flags, formula.touched_only, formula.is_penalised, self.rates))
         self.numbers = list(map(float, formula.numbers(group)))

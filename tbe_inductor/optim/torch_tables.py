@@ -123,7 +123,9 @@ class TorchTables(Engine):
         if formula.has_stamps:
             clock = self.clocks.get(number)
             is_own = isinstance(state, State) and state.clock is clock
-            if not (clock and clock.fits(weight, formula, group) and clock.id_index is index and is_own == formula.sleeps):
+            if not (
+                clock and clock.fits(weight, formula, group) and clock.id_index is index and is_own == formula.sleeps
+            ):
                 clock = self.clocks[number] = Clock(weight, formula, group, is_new, index)
                 if formula.sleeps:
                     state = all_state[weight] = _adopted(state, clock, is_new)
@@ -166,7 +168,9 @@ class TorchTables(Engine):
             else:
                 first = self.attributes["defaults"].get("initial_accumulator_value", 0)
                 is_keyed = number in self.upkeep.keys
-                state[own] = by_id.blank(weight, weight.shape, first) if is_keyed else empty_like_table(weight).fill_(first)
+                state[own] = (
+                    by_id.blank(weight, weight.shape, first) if is_keyed else empty_like_table(weight).fill_(first)
+                )
         for own in names:
             if entries_of(state)[own].is_sparse:
                 state[own] = state[own].to_dense()

@@ -90,5 +90,7 @@ def _describe(handle: Tensor, on_host: bool, written: tuple[int, ...], graded: t
                 engine.mark_static(tensor)
         counts = target.step is not None, target.torch_step is not None
         keys = [(own.rule.key, visits) for own, visits in sweeps]
-        described.append(TracedTable(number, target.rule.key, target.first_hyper, *counts, keys, tables.upkeep.describe(number)))
+        described.append(
+            TracedTable(number, target.rule.key, target.first_hyper, *counts, keys, tables.upkeep.describe(number))
+        )
     return TracedStep(on_host, written, graded, described).text

@@ -127,4 +127,8 @@ class Upkeep:
 
 
 def _can_be_cleared(state: Tensor, weight: Tensor) -> bool:
-    return (state.dtype, state.device, len(state)) == (torch.float32, weight.device, len(weight)) and state.is_contiguous()
+    return (state.dtype, state.device, len(state)) == (
+        torch.float32,
+        weight.device,
+        len(weight),
+    ) and state.is_contiguous()

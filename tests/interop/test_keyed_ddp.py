@@ -11,8 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 import tbe_inductor as tbe
 
 from ..keyed import oracle
-from ..rig import assert_same_bits, slow
 from ..keyed.rig import DIM, draw_ids, embeddings, read, seed_of
+from ..rig import assert_same_bits, slow
 
 KEYS = {"admit": 2, "evict": "lfu", "ttl": 6}
 

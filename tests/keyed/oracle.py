@@ -54,7 +54,9 @@ class Table:
             elif id not in self.row:
                 self.admitted += 1
                 self.row[id], self.uses[id] = self.admitted, 0
-                self.weight.data[self.admitted] = first_row(self.seed, self.name, id, self.weight.shape[1], self.keys.init)
+                self.weight.data[self.admitted] = first_row(
+                    self.seed, self.name, id, self.weight.shape[1], self.keys.init
+                )
             if id in self.row:
                 self.seen[id], self.uses[id] = self.clock, self.uses[id] + counts
 
@@ -73,7 +75,9 @@ class Table:
         lacking = demand + demand // 4 + min(2 * demand, 16) + self.rows // 128 - (self.rows - len(self.row))
         if self.keys.evict and demand and lacking > 0:
             by_uses = self.keys.evict == "lfu"
-            order = sorted((self.uses[id] * by_uses, self.seen[id], id) for id in self.row if self.seen[id] < self.clock)
+            order = sorted(
+                (self.uses[id] * by_uses, self.seen[id], id) for id in self.row if self.seen[id] < self.clock
+            )
             for *_, id in order[: lacking + self.rows // 32]:
                 del self.row[id]
         self.evicted += held - len(self.row)

@@ -55,7 +55,10 @@ OPTIMIZERS = {
     "adagrad": _line(torch.optim.Adagrad, lr=0.1, initial_accumulator_value=0.3),
     "adamw": _line(torch.optim.AdamW, lr=0.1, weight_decay=0.1),
     "rmsprop": _line(torch.optim.RMSprop, lr=0.01),
-    "ours": (lambda module: tbe.optim.Adagrad(module, lr=0.1, eps=1e-8), lambda w: torch.optim.Adagrad([w], 0.1, eps=1e-8)),
+    "ours": (
+        lambda module: tbe.optim.Adagrad(module, lr=0.1, eps=1e-8),
+        lambda w: torch.optim.Adagrad([w], 0.1, eps=1e-8),
+    ),
 }
 
 

@@ -160,7 +160,9 @@ def test_a_row_waits_for_the_lookups_that_may_still_read_it(monkeypatch):
     first, second = replacing(4, 2)
     served, during = embeddings(4).eval(), []
     tbe.apply_delta(served, first)
-    monkeypatch.setattr(time, "sleep", lambda seconds: during.append((seconds, served.tables["user"].weight[:, 0].tolist())))
+    monkeypatch.setattr(
+        time, "sleep", lambda seconds: during.append((seconds, served.tables["user"].weight[:, 0].tolist()))
+    )
     tbe.apply_delta(served, second, grace=60)
     assert during == [(pytest.approx(60, abs=5), [1, 2, 3, 4])]
     roomy = embeddings(8).eval()

@@ -37,7 +37,9 @@ def play(seed, device, optimizer, steps, most_rows):
     return rig
 
 
-@pytest.mark.parametrize("optimizer", [name if name in ("ours", "adam", "adamw") else slow(name) for name in OPTIMIZERS])
+@pytest.mark.parametrize(
+    "optimizer", [name if name in ("ours", "adam", "adamw") else slow(name) for name in OPTIMIZERS]
+)
 def test_drawn_streams(fast_device, optimizer):
     rigs = [play(seed, fast_device, optimizer, 40, 300 if seed % 3 else 30) for seed in range(12)]
     assert sum(rig.oracle.evicted for rig in rigs) > 100
@@ -79,7 +81,8 @@ def test_a_compiled_module_is_not_compiled_again_as_it_fills(fast_device):
 
 
 @pytest.mark.parametrize(
-    ("optimizer", "backend"), [("adam", "inductor"), slow("ours", "inductor"), slow("adagrad", "inductor"), ("ours", "aot_eager")]
+    ("optimizer", "backend"),
+    [("adam", "inductor"), slow("ours", "inductor"), slow("adagrad", "inductor"), ("ours", "aot_eager")],
 )
 def test_a_whole_step_is_one_graph(fast_device, optimizer, backend):
     rig = Rig(fast_device, optimizer, rows=16)
@@ -92,3 +95,14 @@ def test_a_whole_step_is_one_graph(fast_device, optimizer, backend):
             with our_python() as called:
                 rig.run(torch.tensor([1, 2, 3], device=fast_device), torch.ones(3, 4, device=fast_device))
     assert backend != "inductor" or not {"map_eagerly", "_run", "_step"} & set(called)
+
+
+@pytest.mark.parametrize("optimizer", [slow("ours"), slow("adam")])
+def test_a_whole_step_follows_a_checkpoint_that_is_loaded_between_calls(optimizer):
+    rig = Rig(optimizer=optimizer, rows=16)
+    rig.build = lambda: None
+    with torch._dynamo.config.patch(trace_autograd_ops=True):
+        rig.run = torch.compile(rig.run, fullgraph=True, dynamic=True)
+        churn(rig)
+        rig.resume()
+        churn(rig)

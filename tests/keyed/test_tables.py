@@ -39,7 +39,10 @@ def check_mixed(module, forward, device):
     torch.testing.assert_close(output.cpu(), torch.stack([torch.cat(row) for row in expected]))
     module.eval()
     output = forward(*tensors(device, [-7, 9, 9, 1, 2, 3, 3], [0, 2, 3, 4, 5, 6, 7]))
-    expected = [[x / 2, genres[1], z], [0 * w, genres[2], z]]  # an id with no row counts in a mean, as a pruned one does
+    expected = [
+        [x / 2, genres[1], z],
+        [0 * w, genres[2], z],
+    ]  # an id with no row counts in a mean, as a pruned one does
     torch.testing.assert_close(output.cpu(), torch.stack([torch.cat(row) for row in expected]))
     assert module.tables["user"].ids().tolist() == [-7, 3, 2**40]
 
@@ -248,7 +251,7 @@ def test_memory_follows_the_rows_in_use(optimizer):
         before = resident()
         rig = Rig(optimizer=optimizer, rows=rows)
         for step in range(6):
-            rig.step(draw_ids(30, step)[7:] + [1])
+            rig.step([*draw_ids(30, step)[7:], 1])
             if step == 1:
                 rig.resume()
         served = tbe.quantize(rig.module, "fp32")
@@ -274,7 +277,11 @@ def test_copies_and_conversions_keep_the_ids():
     expected = module(torch.tensor(EXTREMES)).detach()
     torch.save(module, file := io.BytesIO())
     file.seek(0)
-    for other in (copy.deepcopy(module), torch.load(file, weights_only=False), copy.deepcopy(module).type(torch.float32)):
+    for other in (
+        copy.deepcopy(module),
+        torch.load(file, weights_only=False),
+        copy.deepcopy(module).type(torch.float32),
+    ):
         assert_same_bits(read(other, EXTREMES), expected)
         other(torch.tensor([77]))
     assert 77 not in module.tables["user"].ids()
@@ -357,3 +364,13 @@ def test_a_review_shows_the_map_and_admits_nothing(target):
     assert list(texts) == ["map_ids", "lookup", "update", "upkeep"]
     assert ("@triton.jit" in texts["map_ids"]) == (target == "cuda")
     assert not len(model[0].tables["user"].ids())
+
+
+def test_weight_decay_reaches_a_row_that_has_had_no_gradient(device):
+    rig = Rig(device, "adamw")
+    rig.step([1])
+    with torch.no_grad():
+        rig.module(torch.tensor([2], device=device))
+    rig.oracle.see([2])
+    rig.step([1])
+    torch.testing.assert_close(read(rig.module, [2]), rig.oracle.look_up([2]).detach(), rtol=1e-5, atol=0)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._compat import distributed
 from ...errors import ArgumentTypeError, ConfigError, IdError, ShapeError, UsageError
 from ...memory import wait_for_gpu
-from ...optim import RowwiseAdagrad, settings
+from ...optim import settings
 from ...optim.replicas import refuse_fsdp
 from . import arguments, optimizers, writeback
 from .base import pooling_options

@@ -17,7 +17,6 @@ from torchrec.optim.fused import FusedOptimizerModule
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from ..._compat import distributed
-from ...optim import RowwiseAdagrad
 from ...runtime import end_of_pass
 from .. import fbgemm
 from ..fbgemm.base import starts
