@@ -1,12 +1,13 @@
-"""Files that an earlier release wrote, under torch 2.11."""
+"""Files that an earlier release wrote."""
 
 import pickle
 from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 
-import tbe_inductor  # noqa: F401 (defines the ops)
+import tbe_inductor as tbe
 
 DATA = Path(__file__).parent / "data"
 PICKLES = torch.load(DATA / "pickles-v1.pt")
@@ -23,6 +24,32 @@ def test_a_pickled_module_and_optimizer_take_the_step_that_they_would_have(name)
         optimizer.step()
     tolerance = 5e-3 if name == "half" else 1e-5
     torch.testing.assert_close(module(*stored["inputs"]), stored["output"], rtol=tolerance, atol=tolerance)
+
+
+OPTIMIZERS = torch.load(DATA / "optimizers-v2.pt")
+
+
+def step(model, optimizer):
+    optimizer.zero_grad()
+    model(torch.tensor([1, 2, 2])).square().sum().backward()
+    optimizer.step()
+    return model.state_dict()
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_pickled_optimizer_that_steps_a_rule_takes_the_step_that_it_would_have(name):
+    stored = OPTIMIZERS[name]
+    torch.testing.assert_close(step(*pickle.loads(stored["pickle"])), stored["a step later"])
+
+
+@pytest.mark.parametrize("name", ["led in backward", "led in step"])
+def test_a_torch_optimizers_state_dict_brings_that_of_the_rule_it_steps(name):
+    stored, model = OPTIMIZERS[name], nn.Sequential(nn.Embedding(6, 4), nn.Linear(4, 1))
+    tbe.optim.RowwiseAdagrad(model, lr=0.5)
+    optimizer = tbe.optimize(model, torch.optim.Adam(tbe.dense_parameters(model), lr=0.1))
+    model.load_state_dict(stored["model"])
+    optimizer.load_state_dict(stored["optimizer"])
+    torch.testing.assert_close(step(model, optimizer), stored["a step later"])
 
 
 def test_a_program_of_pruned_tables_runs(compiled):

@@ -46,7 +46,8 @@ BUILTIN_MODULES = "torch._C._nn torch._C._special torch._C._linalg"  # of functi
 DUAL_LEVEL = "torch.autograd.forward_ad._current_level"
 _PLAIN_TYPES: set[type] = {torch.Tensor, torch.nn.Parameter, type(None)}
 _version = operator.attrgetter("_version")
-_make_wrapper, _storage_address = torch.Tensor._make_wrapper_subclass, torch._C._storage_address
+_make_wrapper = torch.Tensor._make_wrapper_subclass
+_storage_address = torch._C._storage_address  # type: ignore[attr-defined]
 _refuse_memory = torch._C._set_storage_data_ptr_access_error_msg
 _SKIPS_PARAMETER_GUARDS = torch.__version__ < "2.14"
 
@@ -207,7 +208,7 @@ def mark_as_wrapped(step: Any) -> None:
     vars(step).update(hooked=True, _wrapped_by_lr_sched=True)
 
 
-def allow_foreach(cls: type) -> None:
+def allow_foreach(cls: type[torch.Tensor]) -> None:
     """Has torch's utilities pass tensors of this class to its `_foreach` ops, all at once, as DTensor does."""
     if cls not in _foreach_utils._foreach_supported_types:
         _foreach_utils._foreach_supported_types.append(cls)

@@ -35,7 +35,7 @@ class WatchedParameter(nn.Parameter):
             return repr(nn.Parameter(self.detach(), self.requires_grad))
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not all(issubclass(cls, own) or own is _Unmade for own in types):
             return NotImplemented
         with _compat.without_subclasses():
@@ -63,7 +63,7 @@ def _unwatch_for_whole_step(_: object) -> None:
 
 def unwatch(weight: Tensor) -> None:
     if type(weight) is WatchedParameter:
-        weight.__class__ = nn.Parameter
+        weight.__class__ = nn.Parameter  # type: ignore[assignment]
 
 
 class _Unmade(Tensor):
@@ -73,13 +73,13 @@ class _Unmade(Tensor):
     maker: "_Maker"
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with _compat.without_subclasses():
             return _call(function, args, kwargs or {})
 
     @classmethod
     @engine.only_inlined
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = _compat.map_leaves(cls, lambda own: own.maker.result().detach(), (args, kwargs or {}))
         return op(*args, **kwargs)
 
@@ -154,7 +154,7 @@ def _note_use(weight: Tensor, function: Any) -> None:
 
 def _lookup_for(weight: Tensor, options: Options, input: Any) -> LookUp | None:
     owner = owners.of(weight) if type(weight) is WatchedParameter else None
-    return owner and lookup_for(owner, owner.name, weight, options, input)
+    return lookup_for(owner, owner.name, weight, options, input) if owner else None
 
 
 def _look_up(function: Any, name: str, args: Any, kwargs: Any) -> Tensor | None:

@@ -50,7 +50,8 @@ def lookup(
 
 def _autograd_kernel(*args: Any) -> Tensor:
     options = library.LookupOptions(*args[6:])
-    return lookup(*library.parse(args[:6]), options.owners, options.row_maps)  # type: ignore[misc]
+    spec, batch, weights = library.parse(args[:6])
+    return lookup(spec, batch, weights, options.owners, options.row_maps)
 
 
 library.library.impl("lookup", _autograd_kernel, "Autograd")
@@ -182,7 +183,7 @@ def _differentiable_grads(ctx: Any, spec: Spec, batch: Batch, grad: Tensor, of_s
 
 def _batched_grads(ctx: Any, spec: Spec, batch: Batch, grad: Tensor) -> list[Any]:
     """For a backward under `vmap`, as with `is_grads_batched`. Torch's own ops know how to batch."""
-    scales = [batch.per_sample_weights] * ctx.needs_input_grad[3]
+    scales: list[Any] = [batch.per_sample_weights] * ctx.needs_input_grad[3]
     with torch.enable_grad():
         output = reference.lookup(spec, batch, *ctx.tables)
     grads = torch.autograd.grad(output, [*scales, *ctx.inputs], grad, create_graph=torch.is_grad_enabled())

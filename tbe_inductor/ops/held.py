@@ -183,7 +183,7 @@ class _SparseHeldGradient(HeldGradient):
 
     @classmethod
     @engine.only_inlined
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__name__", "")
         if "sparse" in name or name in _SPARSE_FUNCTIONS:
             args, kwargs = _compat.map_leaves(cls, lambda held: held.ordinary(""), (args, kwargs))

@@ -100,8 +100,8 @@ def _obstacle(table: AnyTable) -> str:
         return "its weight is computed"
     if not owners.is_parameter(table.weight):
         return f"its weight is a {type(table.weight).__name__}"
-    if reason := unsupported_device(table.weight.device):
-        return reason
+    if refusal := unsupported_device(table.weight.device):
+        return refusal
     if isinstance(table, StockTable):
         return ((reason := unsupported(table.module)) and f"it has {reason}") or ""
     return "" if table.placement == "device" else f"it has placement={table.placement!r}, which only tbe.optim fuses"

@@ -194,17 +194,19 @@ def _average(tables: Sequence[Tensor], is_sparse: Sequence[bool], group: Any) ->
     lengths = [[max(counts[t][rank], 0) for t in small] for rank in range(ranks)]
     dims = [tables[t].shape[1] for t in small]
     areas = [[length * dim for length, dim in zip(of_rank, dims, strict=True)] for of_rank in lengths]
-    found = [entry for t in small if (entry := rows[t]) is not None]
-    ids = _exchange([ids for ids, _ in found], lengths, tables[0].new_empty(0, dtype=torch.int64), group)
-    values = _exchange([v.flatten() for _, v in found], areas, tables[0].new_empty(0, dtype=torch.float32), group)
+    entries = [entry for t in small if (entry := rows[t]) is not None]
+    ids = _exchange([ids for ids, _ in entries], lengths, tables[0].new_empty(0, dtype=torch.int64), group)
+    values = _exchange([v.flatten() for _, v in entries], areas, tables[0].new_empty(0, dtype=torch.float32), group)
     for t, dim, own_ids, own_values in zip(small, dims, ids, values, strict=True):
         weight, owner = tables[t], owners.of(tables[t])
         spec = TableSpec(owner.name if owner else "", len(weight), dim, "sum", None)
         part = Part(Call.of_rows(spec, own_ids, own_values.view(-1, dim) / ranks), 0)
-        basis, totals = penalty.Basis.of(weight) if powers[t] else None, {own.power: own.total for own in penalties[t]}
+        totals = {own.power: own.total for own in penalties[t]}
         averaged = [
-            penalty.Penalty(basis, p, factors[t, p - 1].float(), totals.get(p)) for p in (1, 2) if p & powers[t]
-        ]  # type: ignore[arg-type]
+            penalty.Penalty(penalty.Basis.of(weight), p, factors[t, p - 1].float(), totals.get(p))
+            for p in (1, 2)
+            if p & powers[t]
+        ]
         content = held.Content(spec, is_sparse[t] and not averaged, (part,), penalties=tuple(averaged))
         weight.grad = held.HeldGradient(content, weight.dtype, weight.device)
 

@@ -310,7 +310,6 @@ class SparseAdam(Formula):
         return rate * (state.exp_avg / (state.exp_avg_sq.sqrt() + hyper.eps))
 
 
-@functools.cache
 def formula_for(optimizer: type) -> type[Formula] | None:
     """None unless the class steps as one of torch's does. AdamW is Adam with an option."""
     for formula in (SGD, Adagrad, Adam, RMSprop, SparseAdam):

@@ -178,7 +178,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         if scaler and not stepping.unscale(self._tbe.grads(), **scaler):
             self._tbe.drop_gradients()
         self._tbe.step()
-        vars(self).update(scaler)
+        vars(self).update(scaler)  # type: ignore[arg-type]
 
     @torch.compiler.disable
     def _zero_grad(self) -> None:

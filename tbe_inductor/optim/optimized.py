@@ -111,7 +111,7 @@ def _reduce(tables: TorchEngine, protocol: Any) -> Any:
     optimizer = tables.optimizer
     _synchronise(optimizer)
     if not tables.companions:
-        return type(optimizer).__reduce_ex__(optimizer, protocol)
+        return type(optimizer).__reduce_ex__(optimizer, protocol)  # type: ignore[call-arg]
     return _blank, (type(optimizer),), {**optimizer.__getstate__(), companions.KEY: companions.pickled(tables)}
 
 
@@ -144,7 +144,7 @@ def _find(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
     if "_tbe" not in vars(optimizer):
         parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
         has_closure = any(map(callable, (*args[1:], *kwargs.values())))
-        suspects = [own for own in parameters if has_closure or held.is_small(own.grad) or _is_sparse(own.grad)]
+        suspects = [own for own in parameters if own.dim() == 2 and _gains(own, has_closure)]
         if not (found := [owner for own in suspects if (owner := owners.of(own)) and not owner.is_rule]):
             return None
         if formulas.formula_for(type(optimizer)) is None:
@@ -165,5 +165,7 @@ def unfused(optimizer: object) -> str:
     return f"{type(optimizer).__name__} has a step of its own, which is not fused"
 
 
-def _is_sparse(grad: torch.Tensor | None) -> bool:
-    return grad is not None and grad.is_sparse
+def _gains(weight: torch.Tensor, has_closure: bool) -> bool:
+    """Whether it would, as a table. A dense gradient may yet be made small."""
+    grad = weight.grad
+    return has_closure if grad is None else held.is_small(grad) or not owners.is_small(weight)

@@ -17,7 +17,6 @@ _replicated: weakref.WeakKeyDictionary[Any, dict[int, Tensor]] = weakref.WeakKey
 
 def refuse_replicas(owners: Sequence[Owner], weights: Sequence[Tensor]) -> None:
     trained = [(owner, weight) for owner, weight in zip(owners, weights, strict=True) if weight.requires_grad]
-    refuse_fsdp((owner.name, owner.module()) for owner, _ in trained)
     for ddp in replicated.seen():
         if ddp not in _replicated:
             _replicated[ddp] = {id(weight): weight for weight in distributed.replicated_by(ddp)}

@@ -30,7 +30,7 @@ from . import settings, traced
 from .discovery import AnyTable, module_of
 from .engine import Engine, Grads, Group, Seat, with_gradients
 from .hooks import Reminder, StepInBackward, drop_gradients
-from .replicas import refuse_replicas
+from .replicas import refuse_fsdp, refuse_replicas
 from .tracing import trace_rule
 
 _weight = operator.itemgetter("weight")
@@ -205,6 +205,7 @@ class RuleEngine(Engine):
 
     def check(self) -> None:
         if distributed.is_running():
+            refuse_fsdp((own.owner.name, own.owner.module()) for own in self.members if own.weight.requires_grad)
             refuse_replicas(self._owners, self.parameters())
         if not self.attributes["_in_backward"] or engine.current_pass() is None:
             self.refuse_if_lost()

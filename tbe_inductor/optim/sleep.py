@@ -66,13 +66,17 @@ class Clock:
         return wake
 
 
-class State(MutableMapping[str, Any], dict[str, Any]):  # type: ignore[misc]
+_Dict: Any = dict  # mypy finds no order for the two bases below
+
+
+class State(MutableMapping[str, Any], _Dict):
     """`optimizer.state[weight]` of a table whose rows sleep. A copy or a pickle of it is an ordinary dict.
 
     As a dict it has only the keys, so that nothing reaches the values unnoticed.
     """
 
     entries: dict[str, Any]
+    handle: Tensor
     clock: Clock | None = None
     is_shown = True
     is_pinned = False  # a compiled graph reads it
@@ -86,8 +90,8 @@ class State(MutableMapping[str, Any], dict[str, Any]):  # type: ignore[misc]
     @staticmethod
     def of(entries: Mapping[str, Any], clock: Clock, is_new: bool) -> "State":
         """With `is_new`, nothing else has the tensors of `entries`."""
-        self = dict.__new__(State)
-        dict.update(self, dict.fromkeys(entries))
+        self = _Dict.__new__(State)
+        _Dict.update(self, dict.fromkeys(entries))
         self.entries = dict(entries)
         self.clock, self.handle = clock, new_handle(self)
         if is_new:
@@ -137,7 +141,7 @@ class State(MutableMapping[str, Any], dict[str, Any]):  # type: ignore[misc]
         tensor = self.entries[name]
         if type(tensor) is not Tensor or (tensor.is_cpu and tensor.is_shared()):
             return False
-        marks, layout = vars(tensor), (tensor.storage_offset(), tensor.shape)
+        marks, offset = vars(tensor), tensor.storage_offset()
         seen, memory = weakref.ref(tensor), weakref.ref(tensor.untyped_storage())
         self.entries[name] = tensor.data
         del tensor
@@ -147,7 +151,7 @@ class State(MutableMapping[str, Any], dict[str, Any]):  # type: ignore[misc]
             self.entries[name] = kept
             if (storage := memory()) is None:
                 return True
-            kept.set_(storage, *layout)
+            kept.set_(storage, offset, kept.shape, kept.stride())
         self.entries[name] = kept
         return False
 
@@ -160,12 +164,12 @@ class State(MutableMapping[str, Any], dict[str, Any]):  # type: ignore[misc]
     def __setitem__(self, name: str, value: Any) -> None:
         self.show()
         self.entries[name] = value
-        dict.__setitem__(self, name, None)
+        _Dict.__setitem__(self, name, None)
 
     def __delitem__(self, name: str) -> None:
         self.show()
         del self.entries[name]
-        dict.__delitem__(self, name)
+        _Dict.__delitem__(self, name)
 
     def __iter__(self) -> Iterator[str]:
         """Python copies a dict by its own methods only if this one is overridden."""
@@ -183,7 +187,7 @@ class State(MutableMapping[str, Any], dict[str, Any]):  # type: ignore[misc]
     def __repr__(self) -> str:
         return repr(dict(self))
 
-    def __ior__(self, other: Any) -> "State":  # type: ignore[misc, override]
+    def __ior__(self, other: Any) -> "State":
         self.update(other)
         return self
 

@@ -196,7 +196,7 @@ def _key(weight: Tensor) -> object:
 
 
 def _is_real(weight: Tensor) -> bool:
-    return type(weight) in (Tensor, nn.Parameter)
+    return _compat.is_plain(weight)
 
 
 @functools.cache

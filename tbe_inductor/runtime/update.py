@@ -61,7 +61,7 @@ class Updater:
         self, gradients: Sequence[PendingGradient], hypers_on: Callable[[torch.device], Tensor], commit: Commit
     ) -> None:
         """Gives `commit` an update for each device, and then their sweeps."""
-        swept: dict[torch.device, set[int]] = {}
+        swept: dict[torch.device, set[int | None]] = {}
         for group in by_launch(gradients, _device):
             device = group[0].grad.device
             key = device, *[(gradient.spec, gradient.tables) for gradient in group]

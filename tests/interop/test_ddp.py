@@ -36,7 +36,26 @@ class Uneven(Model):
         return super().forward(ids) if dist.get_rank() else self.head(self.item(ids[:, :2]).flatten(1)).mean()
 
 
-MODELS = {"": Model, "tied": lambda: Model("tied"), "sparse": lambda: Model(sparse=True), "tables": Tables}
+class Penalised(Model):
+    def forward(self, ids):
+        return super().forward(ids) + 0.1 * (1 + dist.get_rank()) * self.item.weight.square().sum()
+
+
+class TablesOnly(Model):
+    """One rank uses no Parameter of the reducer's, and the other no table."""
+
+    def forward(self, ids):
+        return self.item(ids).square().mean() if dist.get_rank() else self.head(ids[:, :1].expand(-1, 8) / 9).mean()
+
+
+MODELS = {
+    "penalised": Penalised,
+    "apart": TablesOnly,
+    "": Model,
+    "tied": lambda: Model("tied"),
+    "sparse": lambda: Model(sparse=True),
+    "tables": Tables,
+}
 
 
 def train(model, line, name, backend, **options):
@@ -47,6 +66,8 @@ def train(model, line, name, backend, **options):
     wrapped = DDP(model, **options)
     if line == "after":
         tbe.optimize(wrapped, optimizer)
+    if line == "inside":
+        tbe.optimize(model)
     forward = torch.compile(wrapped, backend=backend) if line and backend else wrapped
     for step in range(5):
         with wrapped.no_sync() if step == 2 else contextlib.nullcontext():
@@ -57,7 +78,7 @@ def train(model, line, name, backend, **options):
             small.append(is_small(model.item.weight.grad))
             optimizer.step()
             optimizer.zero_grad()
-    return [parameter.detach() for parameter in model.parameters()], all(small)
+    return [parameter.detach() for parameter in model.parameters()], all(small[1:])
 
 
 def equals_stock_ddp(line="before", use="", name="Adam", backend=None, **options):
@@ -68,8 +89,8 @@ def equals_stock_ddp(line="before", use="", name="Adam", backend=None, **options
         warnings.simplefilter("always")
         actual, small = train(model, line, name, backend, **options)
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
-    assert small == (line == "before" and use != "tied")
-    assert small or use == "sparse" or any(warning.category is tbe.SlowPathWarning for warning in caught)
+    assert small == (use != "tied")
+    assert small != any(warning.category is tbe.SlowPathWarning for warning in caught)
     both = [None, None]
     dist.all_gather_object(both, actual)
     assert_same_bits(*both)
@@ -85,6 +106,9 @@ def equals_stock_ddp(line="before", use="", name="Adam", backend=None, **options
         {"use": "tables"},
         {"use": "sparse", "name": "SGD"},
         {"use": "uneven", "find_unused_parameters": True},
+        {"use": "apart", "find_unused_parameters": True},
+        {"use": "penalised"},
+        {"line": "inside"},
         {"line": "after"},
         {"line": "after", "gradient_as_bucket_view": True, "find_unused_parameters": True},
         {"line": "after", "use": "sparse", "name": "SGD"},
@@ -99,38 +123,31 @@ def stays_in_step(way):
     model = Model()
     optimizer = tbe.optimize(model, torch.optim.Adam(model.parameters()))
     wrapped = DDP(model)
-    if way == "join":
-        with pytest.raises(tbe.errors.UsageError, match="after the wrapping"), wrapped.join():
-            wrapped(draw(0))
-        return
     if way == "copy":
         wrapped, optimizer = copy.deepcopy((wrapped, optimizer))
-    wrapped.forward(draw(dist.get_rank())).backward()
-    optimizer.step()
+    with wrapped.join() if way == "join" else contextlib.nullcontext():
+        for _ in range(1 + dist.get_rank() * (way == "join")):
+            wrapped.forward(draw(dist.get_rank())).backward()
+            optimizer.step()
     both = [None, None]
     dist.all_gather_object(both, [parameter.detach() for parameter in wrapped.parameters()])
     assert_same_bits(*both)
 
 
 @pytest.mark.parametrize("way", ["forward", "copy", "join"])
-def test_other_ways_to_run_it_keep_ranks_equal_or_are_refused(pair, way):
+def test_other_ways_to_run_it_keep_ranks_equal(pair, way):
     pair.run(stays_in_step, way)
 
 
 def sends_no_table():
     model = nn.Sequential(nn.Embedding(10_000, 4), nn.Linear(4, 1))
     optimizer = tbe.optimize(model, torch.optim.Adam(model.parameters()))
-    wrapped, sent = DDP(model), []
-
-    def note(_, bucket):
-        sent.append(bucket.buffer())
-        return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
-
-    wrapped.register_comm_hook(None, note)
+    wrapped = DDP(model)
     with mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gather:
         wrapped(torch.arange(3) + dist.get_rank()).sum().backward()
     optimizer.step()
-    assert max(tensor.numel() for tensor in (*sent, *(call.args[1] for call in gather.call_args_list))) == 3 * 4
+    assert max(call.args[1].numel() for call in gather.call_args_list) == 3 * 4
+    assert sum(bucket.buffer().numel() for bucket in wrapped.reducer._get_zeros_like_grad_buckets()) == 4 + 1
 
     torch.save(model, file := io.BytesIO())
     assert b"tbe_inductor" not in file.getvalue()
@@ -138,6 +155,27 @@ def sends_no_table():
 
 def test_ranks_exchange_rows_and_never_a_table(pair):
     pair.run(sends_no_table)
+
+
+def honours_a_hook():
+    def halve(_, bucket):
+        return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0] / 4)
+
+    results, start = [], Model()
+    for line in (tbe.optimize, lambda _, optimizer: optimizer):
+        model = copy.deepcopy(start)
+        optimizer, wrapped = line(model, torch.optim.SGD(model.parameters(), lr=0.1)), DDP(model)
+        for step in range(3):
+            if step == 1:
+                wrapped.register_comm_hook(None, halve)
+            wrapped(draw(step + dist.get_rank())).backward()
+            optimizer.step(), optimizer.zero_grad()
+        results.append(model.state_dict())
+    torch.testing.assert_close(*results)
+
+
+def test_a_communication_hook_sees_the_tables_gradients(pair):
+    pair.run(honours_a_hook)
 
 
 def is_refused(wrapper, line_first):

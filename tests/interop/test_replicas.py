@@ -95,13 +95,13 @@ def test_fbgemms_fused_module_is_refused_though_nothing_steps_its_optimizer(pair
 
 def raises_once_wrapped():
     model = Model()
-    step(model, tbe.optim.RowwiseAdagrad(model))
+    step(model, tbe.optim.RowwiseAdagrad(model, in_backward=True))
     wrapped = DDP(model, find_unused_parameters=True)
     with pytest.raises(errors.UsageError, match="DistributedDataParallel"):
         step(wrapped)  # backward alone, since nothing obliges a loop to call step()
 
     wrapped = copy.deepcopy(DDP(Model()))  # which passes no hook
-    tbe.optim.RowwiseAdagrad(wrapped)
+    tbe.optim.RowwiseAdagrad(wrapped, in_backward=True)
     gc.freeze()
     with pytest.raises(errors.UsageError, match="DistributedDataParallel"):
         step(wrapped)

@@ -1,4 +1,4 @@
-"""in_backward=False."""
+"""What a loop does between a backward and `step()`."""
 
 import copy
 
@@ -13,7 +13,7 @@ from ..rig import Rig, assert_close, assert_same_bits, slow, snapshot
 
 
 def test_micro_batches_make_one_update_in_step(device, compiled):
-    rig = Rig(device, compiled).attach("Adam", in_backward=False)
+    rig = Rig(device, compiled).attach("Adam")
     for _ in range(2):
         before = snapshot(rig.module, rig.optimizer)
         for B in (2, 3, 4):
@@ -28,17 +28,18 @@ def test_micro_batches_make_one_update_in_step(device, compiled):
 def test_micro_batches_give_the_bits_of_one_big_batch():
     whole = tbe.EmbeddingBags([tbe.Table(7, 12)])
     parts = copy.deepcopy(whole)
-    optimizers = [tbe.optim.RowwiseAdagrad(whole), tbe.optim.RowwiseAdagrad(parts, in_backward=False)]
+    optimizers = [tbe.optim.RowwiseAdagrad(whole), tbe.optim.RowwiseAdagrad(parts)]
     ids, grad = torch.randint(7, (24,)), torch.randn(12, 12)
     whole(ids, torch.arange(0, 25, 2)).backward(grad)
     for some_ids, some_grad in zip(ids.chunk(3), grad.chunk(3), strict=True):
         parts(some_ids, torch.arange(0, 9, 2)).backward(some_grad)
-    optimizers[1].step()
+    for optimizer in optimizers:
+        optimizer.step()
     assert_same_bits(snapshot(parts, optimizers[1]), snapshot(whole, optimizers[0]))
 
 
 def test_zero_grad_drops_what_was_kept_and_an_idle_step_counts_for_nothing():
-    rig = Rig().attach(in_backward=False)
+    rig = Rig().attach()
     before = snapshot(rig.module, rig.optimizer)
     rig.run(rig.draw()).sum().backward()
     rig.optimizer.zero_grad()
@@ -49,7 +50,7 @@ def test_zero_grad_drops_what_was_kept_and_an_idle_step_counts_for_nothing():
 
 @pytest.mark.parametrize(("compiled", "unscale_first"), [(False, False), (False, True), (True, False)])
 def test_grad_scaler_unscales_and_skips_an_overflow(device, compiled, unscale_first):
-    rig = Rig(device, compiled, output_dtype=torch.float16).attach(in_backward=False, max_gradient=0.8)
+    rig = Rig(device, compiled, output_dtype=torch.float16).attach(max_gradient=0.8)
     scaler = torch.amp.GradScaler(device, init_scale=256)
     scaler.scale(torch.ones((), device=device))
 
@@ -73,13 +74,11 @@ def test_grad_scaler_unscales_and_skips_an_overflow(device, compiled, unscale_fi
     assert scaler.get_scale() == 128
 
 
-def test_grad_scaler_and_clipping_need_in_backward_false():
-    rig, scaler = Rig().attach(), torch.amp.GradScaler("cpu")
+def test_grad_scaler_is_refused_after_an_update_in_backward():
+    rig, scaler = Rig().attach(in_backward=True), torch.amp.GradScaler("cpu")
     scaler.scale(rig.run(rig.draw()).sum()).backward()
-    with pytest.raises(errors.UsageError, match=r"in_backward=False.*already changed the tables"):
+    with pytest.raises(errors.UsageError, match=r"in_backward.*already changed the tables"):
         scaler.step(rig.optimizer)
-    with pytest.raises(errors.UsageError, match="needs in_backward=False"):
-        rig.optimizer.clip_grad_norm_(1.0)
     rig.optimizer.step()
 
 
@@ -87,7 +86,7 @@ def test_grad_scaler_and_clipping_need_in_backward_false():
 @pytest.mark.parametrize(("calls", "max_norm"), [(1, 2.0), (2, 2.0), (2, 1000.0)])
 def test_clipping_uses_the_global_norm(device, pooled, calls, max_norm):
     rig = Rig(device) if pooled else Rig(device, tables=[tbe.Table(4, 12, padding_idx=0)], pooled=False)
-    rig.attach("SGD", in_backward=False, max_gradient=1.0)
+    rig.attach("SGD")
     dense, scaler = torch.zeros(3, device=device, requires_grad=True), torch.amp.GradScaler(device, init_scale=4)
     scaler.scale(torch.ones((), device=device))
     dense.grad = torch.tensor([1.0, 2.0, 2.0], device=device)
@@ -97,24 +96,18 @@ def test_clipping_uses_the_global_norm(device, pooled, calls, max_norm):
     factor = min(1, max_norm / norm)
 
     scaler.unscale_(rig.optimizer)
-    assert_close(rig.optimizer.clip_grad_norm_(max_norm, iter([dense])), norm)
+    assert_close(torch.nn.utils.clip_grad_norm_([dense, *rig.module.parameters()], max_norm), norm)
     assert_close(dense.grad, [factor, 2 * factor, 2 * factor])
     scaler.step(rig.optimizer)
     rig.expect_update(factor)
 
 
-@pytest.mark.parametrize("side", ["dense", "tables"])
 @pytest.mark.parametrize("bad", [float("nan"), float("inf")])
-def test_an_overflow_on_one_side_of_a_clip_spoils_neither(side, bad):
-    rig, scaler = Rig().attach("Adam", in_backward=False), torch.amp.GradScaler("cpu")
-    bias = torch.zeros(2, requires_grad=True)
-    optimizers, before = [rig.optimizer, torch.optim.SGD([bias], lr=0.1)], snapshot(rig.module, rig.optimizer)
-    factors = (bad, 1) if side == "tables" else (1, bad)
-    scaler.scale(rig.run(rig.draw()).sum() * factors[0] + bias.sum() * factors[1]).backward()
-    for optimizer in optimizers:
-        scaler.unscale_(optimizer)
-    assert not rig.optimizer.clip_grad_norm_(1.0, [bias]).isfinite()
-    for optimizer in optimizers:
-        scaler.step(optimizer)
+def test_an_overflow_that_is_clipped_is_skipped(bad):
+    rig, scaler = Rig().attach("Adam"), torch.amp.GradScaler("cpu")
+    before = snapshot(rig.module, rig.optimizer)
+    scaler.scale(rig.run(rig.draw()).sum() * bad).backward()
+    scaler.unscale_(rig.optimizer)
+    assert not torch.nn.utils.clip_grad_norm_(rig.module.parameters(), 1.0).isfinite()
+    scaler.step(rig.optimizer)
     assert_same_bits(snapshot(rig.module, rig.optimizer), before)
-    assert bias.isfinite().all()

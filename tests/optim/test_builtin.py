@@ -60,12 +60,11 @@ def test_adagrad_and_adam_agree_with_torch_when_every_row_is_touched():
         bags = tbe.EmbeddingBags([tbe.Table(4, 12)])
         weight = torch.nn.Parameter(bags.table_weights()[0].detach().clone())
         options = {"lr": 0.1, "eps": 1e-8, "weight_decay": 0.1}
-        ours(bags, **options)
-        optimizer = stock([weight], **options)
+        fused, optimizer = ours(bags, **options), stock([weight], **options)
         for _ in range(5):
             weight.grad = torch.randn(4, 12)
             bags(torch.arange(4), torch.arange(5)).backward(weight.grad)
-            optimizer.step()
+            fused.step(), optimizer.step()
         torch.testing.assert_close(bags.table_weights()[0], weight)
 
 

@@ -69,6 +69,7 @@ def test_every_operation_computes_what_torch_does(device, dim):
     optimizer = optimizer_of(update, names, ["shared"], flag=True, mode="on", count=3)(bags)
     weights, grads = bags.table_weights()[0].detach().normal_(), torch.randn(4, dim, device=device)
     bags(torch.arange(4, device=device), torch.arange(5, device=device)).backward(grads)
+    optimizer.step()
 
     (state,) = optimizer.state.values()
     torch.testing.assert_close(state["shared"].cpu(), torch.tensor(0.5).exp().expand(4) + 3)
@@ -104,7 +105,7 @@ def test_what_cannot_be_traced_is_named(update, message):
 
 def test_an_update_that_works_in_place_gets_decoupled_decay_of_the_old_row():
     bags = tbe.EmbeddingBags([tbe.Table(1, 12)])
-    optimizer_of(lambda w, g, s, h: w.sub_(g))(bags, weight_decay=0.5, weight_decay_mode="decoupled")
+    optimizer_of(lambda w, g, s, h: w.sub_(g))(bags, weight_decay=0.5, weight_decay_mode="decoupled", in_backward=True)
     bags.table_weights()[0].data.fill_(4)
     bags(torch.tensor([0]), torch.tensor([0, 1])).sum().backward()
     assert bags.table_weights()[0].tolist() == [[4 - 1 - 0.5 * 0.5 * 4] * 12]

@@ -14,7 +14,7 @@ from ..rig import Rig, assert_same_bits, snapshot
 
 @pytest.mark.slow
 def test_one_module_with_two_optimizers(device, compiled):
-    rig = Rig(device, compiled).attach("SGD", only=["a"], lr=0.3).attach("Adam", only=["b"], in_backward=False)
+    rig = Rig(device, compiled).attach("SGD", only=["a"], lr=0.3).attach("Adam", only=["b"], in_backward=True)
     rig.train(rig.draw())
     rig.train(rig.draw(), rig.draw())
 
@@ -49,7 +49,7 @@ def test_options_written_between_forward_and_backward_apply_to_that_update(compi
 
 
 def test_a_bad_rate_written_to_a_group_changes_no_table():
-    rig = Rig().attach(only=["a"]).attach(only=["b"])
+    rig = Rig().attach(only=["a"], in_backward=True).attach(only=["b"], in_backward=True)
     before = snapshot(rig.module)
     rig.optimizer.param_groups[0]["lr"] = float("inf")
     with pytest.raises(errors.ConfigError, match="lr must be"):
@@ -72,6 +72,7 @@ def test_a_frozen_tables_ids_are_not_even_read_in_backward():
     output = rig.run(call)
     call.indices.numpy()[[0, 2]] = 10**9
     output.sum().backward()
+    rig.optimizer.step()
     assert rig.optimizer.state[rig.module.tables["b"].weight]["step"] == 1
     rig.module.requires_grad_(False)
     assert not rig.run(rig.draw()).requires_grad
@@ -87,7 +88,7 @@ def test_a_newer_optimizer_replaces_an_older_one():
 
 def test_tables_keep_their_optimizer_alive():
     rig = Rig()
-    tbe.optim.SGD(rig.module, lr=0.1)
+    tbe.optim.SGD(rig.module, lr=0.1, in_backward=True)
     rig.rules = dict.fromkeys("ab", ("SGD", {"lr": 0.1}))
     gc.collect()
     rig.train(rig.draw())
@@ -103,7 +104,7 @@ def test_dense_parameters_are_those_that_no_fused_optimizer_owns():
 
 
 def test_step_runs_a_closure():
-    rig = Rig().attach(in_backward=False)
+    rig = Rig().attach()
     with torch.no_grad():
         assert rig.optimizer.step(lambda: rig.backward(rig.draw()) or "loss") == "loss"
     rig.expect_update()
@@ -113,7 +114,7 @@ def test_a_whole_training_step_can_be_compiled():
     rigs = []
     for wrap in (lambda f: f, torch.compile):
         torch.manual_seed(0)
-        rigs.append(rig := Rig().attach(in_backward=False))
+        rigs.append(rig := Rig().attach())
 
         def step(call, rig=rig):
             rig.optimizer.zero_grad()

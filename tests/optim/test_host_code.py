@@ -5,6 +5,7 @@ import functools
 import gc
 import itertools
 import sys
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -48,12 +49,12 @@ def test_a_table_whose_weight_has_become_computed_can_be_released(kind, change):
     assert parametrize.type_before_parametrizations(ours) is nn.Embedding
 
 
-def test_quantising_in_place_says_to_release_the_tables():
+def test_torch_quantises_the_tables_in_place():
     model = nn.Sequential(nn.EmbeddingBag(10, 4))
     take_over("tbe.optimize", model)
     qconfig = torch.ao.quantization.float_qparams_weight_only_qconfig
-    with pytest.warns(UserWarning, match="pass over table '0'"):
-        torch.ao.quantization.quantize_dynamic(model, {nn.EmbeddingBag: qconfig}, inplace=True)
+    torch.ao.quantization.quantize_dynamic(model, {nn.EmbeddingBag: qconfig}, inplace=True)
+    assert type(model[0]) is torch.ao.nn.quantized.EmbeddingBag
 
 
 @pytest.mark.parametrize("name", ["training", "_view", "_dicts", "_modules", "items"])
@@ -67,8 +68,9 @@ def test_a_table_may_have_the_name_of_an_attribute(name):
 def test_an_optimizers_name_stays_text(device):
     table = nn.Embedding(10, 4, device=device)
     before, methods = table.weight.detach().clone(), {"update": lambda self, weight, grad, *_: weight - grad}
-    type("a\n#error {{ é\\", (tbe.optim.FusedOptimizer,), methods)(table, {"lr": 1.0})
+    optimizer = type("a\n#error {{ é\\", (tbe.optim.FusedOptimizer,), methods)(table, {"lr": 1.0})
     table(IDS.to(device)).sum().backward()
+    optimizer.step()
     torch.testing.assert_close(table.weight[IDS], before[IDS] - 1)
 
 
@@ -85,21 +87,22 @@ def test_threads_may_make_optimizers():
 
 
 @pytest.mark.parametrize("create_graph", [False, True])
-def test_asking_for_a_fused_tables_gradient_raises_and_changes_nothing(create_graph, compiled):
+def test_asking_for_a_fused_tables_gradient_gives_it_and_changes_nothing(create_graph, compiled):
     model = nn.Sequential(nn.Embedding(10, 4), nn.Tanh())
-    tbe.optim.SGD(model, lr=1.0)
-    before, loss = model[0].weight.detach().clone(), (torch.compile(model) if compiled else model)(IDS).sum()
-    with pytest.raises(tbe.errors.UsageError, match=r"gradients of the tables \['0'\]"):
-        torch.autograd.grad(loss, model[0].weight, create_graph=create_graph and not compiled, allow_unused=True)
-    assert torch.equal(model[0].weight, before)
+    stock = copy.deepcopy(model)
+    tbe.optim.SGD(model, lr=1.0, in_backward=True)
+    loss = (torch.compile(model) if compiled else model)(IDS).sum()
+    (grad,) = torch.autograd.grad(loss, model[0].weight, create_graph=create_graph and not compiled)
+    torch.testing.assert_close(grad + 0, *torch.autograd.grad(stock(IDS).sum(), stock[0].weight))
+    assert torch.equal(model[0].weight, stock[0].weight)
 
 
-def test_attribution_that_trains_a_table_warns():
+def test_attribution_trains_no_table():
     table, dense = nn.Embedding(10, 4).eval(), torch.zeros(2, 4, requires_grad=True)
-    tbe.optim.SGD(table)
-    score = torch.compile(lambda: (table(IDS) + dense).tanh().sum())()
-    with pytest.warns(UserWarning, match=r"even in eval\(\)"):
-        torch.autograd.grad(score, dense)
+    tbe.optim.SGD(table, in_backward=True)
+    before = table.weight.detach().clone()
+    torch.autograd.grad(torch.compile(lambda: (table(IDS) + dense).tanh().sum())(), dense)
+    assert torch.equal(table.weight, before)
 
 
 def test_an_eager_backward_is_linear_in_the_number_of_stock_tables():
@@ -128,7 +131,7 @@ def test_checkpoints_nested_in_any_way_make_one_update():
     for kinds in itertools.product([False, True], repeat=3):
         ours = nn.Embedding(10, 4)
         stock = copy.deepcopy(ours)
-        tbe.optim.Adagrad(ours, lr=0.1)
+        tbe.optim.Adagrad(ours, lr=0.1, in_backward=True)
         for table in (ours, stock):
             through(kinds, table, torch.ones(2, 4, requires_grad=True)).sum().backward()
         torch.optim.Adagrad(stock.parameters(), lr=0.1, eps=1e-8).step()
@@ -146,7 +149,7 @@ def test_a_checkpointed_backward_that_raised_can_be_repeated():
             return grad * (1 / divisors.pop())
 
     table, divisors = nn.Embedding(10, 4), [1, 0]
-    tbe.optim.SGD(table, lr=1.0)
+    tbe.optim.SGD(table, lr=1.0, in_backward=True)
     before, loss = table.weight.detach().clone(), Once.apply(torch.ones((), requires_grad=True))
     with pytest.raises(ZeroDivisionError):
         loss.backward(retain_graph=True)
@@ -156,7 +159,7 @@ def test_a_checkpointed_backward_that_raised_can_be_repeated():
 
 def test_a_gradient_with_a_graph_updates_nothing():
     bag, scales = nn.EmbeddingBag(10, 4, mode="sum"), torch.ones(2, requires_grad=True)
-    tbe.optim.SGD(bag, lr=1.0)
+    tbe.optim.SGD(bag, lr=1.0, in_backward=True)
     before, loss = bag.weight.detach().clone(), bag(IDS, OFFSETS, scales).sum()
     torch.autograd.grad(loss, scales, create_graph=True)
     assert torch.equal(bag.weight, before)
@@ -165,19 +168,15 @@ def test_a_gradient_with_a_graph_updates_nothing():
 
 
 @pytest.mark.filterwarnings("ignore::tbe_inductor.SlowPathWarning")
-def test_a_gradient_hook_is_obeyed_or_refused(compiled):
+def test_a_gradient_hook_is_obeyed(compiled):
     model = nn.Sequential(nn.Embedding(10, 4), nn.Tanh())
     stock = copy.deepcopy(model)
-    tbe.optim.SGD(model, lr=1.0)
+    tbe.optim.SGD(model, lr=1.0, in_backward=True)
     for own in (model, stock):
         own[0].weight.register_hook(lambda grad: grad * (torch.arange(10) > 1)[:, None])
-    if compiled:
-        with pytest.raises(tbe.errors.UsageError, match=r"\['0'\] have gradient hooks"):
-            torch.compile(model)(IDS).sum().backward()
-    else:
-        for own in (model, stock):
-            own(IDS).sum().backward()
-        torch.optim.SGD(stock.parameters(), lr=1.0).step()
+    for own in (torch.compile(model) if compiled else model, stock):
+        own(IDS).sum().backward()
+    torch.optim.SGD(stock.parameters(), lr=1.0).step()
     torch.testing.assert_close(model[0].weight, stock[0].weight)
 
 
@@ -267,21 +266,32 @@ def test_too_many_ids_are_refused_before_anything_is_allocated():
 def test_threads_may_share_a_model_and_its_optimizer(way, request):
     request.addfinalizer(functools.partial(sys.setswitchinterval, sys.getswitchinterval()))
     sys.setswitchinterval(1e-5)
-    table, ids = nn.Embedding.from_pretrained(torch.zeros(9, 4), freeze=False), torch.tensor([1, 2])
+    table, backward = nn.Embedding.from_pretrained(torch.zeros(9, 4), freeze=False), threading.Lock()
     if way == "tbe.optim":
-        optimizer = tbe.optim.SGD(table, lr=1.0, in_backward=False)
+        optimizer = tbe.optim.SGD(table, lr=1.0)
     else:
         optimizer = tbe.optimize(table, torch.optim.SGD(table.parameters(), lr=1.0))
 
-    def train(_):
+    def train(row):
         for _ in range(100):
-            table(ids).sum().backward()
+            loss = table(torch.tensor([row, 8])).sum()
+            with backward:  # or, as in torch, one thread's zero_grad() would drop another's gradient
+                loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+
+    def race(row):
+        for _ in range(100):
+            table(torch.tensor([row])).sum().backward()
             optimizer.step()
             optimizer.zero_grad(set_to_none=False)  # as torch needs it, with threads
 
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(train, range(3)))
-    assert (table.weight.sum(1) < 0).tolist() == [row in (1, 2) for row in range(9)]
+        assert table.weight.T.tolist() == [[-100] * 3 + [0] * 5 + [-300]] * 4
+        list(pool.map(race, [4] * 3))
+    assert table.weight[:, 0].tolist() == [-100] * 3 + [0, table.weight[4, 0], 0, 0, 0, -300]
+    assert table.weight[4, 0] < 0
 
 
 @pytest.mark.parametrize("way", ["tbe.optimize", "tbe.optim"])
@@ -300,10 +310,13 @@ def test_a_copy_of_a_parametrized_table_has_no_optimizer(way):
     torch.testing.assert_close(twin.weight.detach(), before.index_add(0, ids, -torch.ones(2, 4)))
 
 
-def test_release_says_that_it_leaves_a_fused_optimizer_at_work():
-    tbe.optim.SGD(model := nn.Sequential(nn.Embedding(9, 4)))
-    with pytest.warns(UserWarning, match=r"\['0'\] belong to a tbe.optim optimizer"):
-        tbe.release(model)
+def test_release_undoes_a_fused_optimizer_too():
+    optimizer = tbe.optim.SGD(model := nn.Sequential(nn.Embedding(9, 4)))
+    tbe.release(model)
+    model(IDS).sum().backward()
+    assert type(model[0].weight.grad) is torch.Tensor
+    with pytest.raises(tbe.errors.UsageError, match="were released"):
+        optimizer.step()
 
 
 def test_ids_without_bags_are_taken_as_torch_takes_them():

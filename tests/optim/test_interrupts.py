@@ -37,13 +37,13 @@ class Model(nn.Module):
 def fused(in_backward):
     model = Model("cached")
     if in_backward:
-        return model, [tbe.optim.Adam([model.first, model.second], lr=0.1), tbe.optim.Adam(model.own, lr=0.1)]
-    return model, [tbe.optim.Adam(model, lr=0.1, in_backward=False)]
+        return model, [tbe.optim.Adam(own, 0.1, in_backward=True) for own in ([model.first, model.second], model.own)]
+    return model, [tbe.optim.Adam(model, lr=0.1)]
 
 
 def optimized():
     model = Model("device")
-    tbe.optim.Adam(model.own, lr=0.1, in_backward=False)
+    tbe.optim.Adam(model.own, lr=0.1)
     return model, [tbe.optimize(model, torch.optim.Adam(tbe.dense_parameters(model), lr=0.1))]
 
 

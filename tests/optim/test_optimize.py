@@ -187,7 +187,43 @@ class Loop:
         self.model.load_state_dict(weights)
         self.optimizer.load_state_dict(state)
 
+    def keep_the_state(self):
+        kept = self.optimizer.state_dict()["state"]
+        self.plain()
+        self.seen.append(copy.deepcopy(kept))
+
+    def reload_the_state(self):
+        stored = copy.deepcopy(self.optimizer.state_dict())
+        self.plain()
+        for own, old in zip(self.optimizer.state_dict()["state"].values(), stored["state"].values(), strict=False):
+            for name, value in old.items():
+                own[name].copy_(value)
+        self.plain()
+
+    def count_on_from_2_to_the_24(self):
+        for state in self.optimizer.state.values():
+            state.get("step", torch.zeros(())).fill_(2**24 - 1)
+        self.plain(), self.plain()
+
+    def go_by_class(self):
+        for module in self.model.modules():
+            if type(module) in (nn.Embedding, nn.EmbeddingBag):
+                module.weight.data.mul_(0.9)
+        self.loss().backward()
+        type(self.optimizer).step(self.optimizer)
+        self.model.zero_grad()
+
+    def accumulate_for_long(self):
+        for _ in range(40):
+            (self.loss() / 40).backward()
+        self.finish()
+
     # Habits that make it dense.
+
+    def replace_the_memory(self):
+        self.loss().backward()
+        self.model.tags.weight.grad.set_(torch.full_like(self.model.tags.weight, 0.1))
+        self.finish()
 
     def hook(self):
         handle = self.model.item.weight.register_hook(lambda grad: grad * (torch.arange(30) % 2).to(grad)[:, None])
@@ -214,8 +250,9 @@ class Loop:
 
 
 SMALL = """plain scheduled accumulate clip_norm clip_foreach clip_value scale overflow skip zero_in_place never_zero
-    look_for_nans edit_state closure some_inputs functional_grad freeze change_decay resume""".split()
-DENSE = "hook penalty edit convert".split()
+    look_for_nans edit_state closure some_inputs functional_grad freeze change_decay resume keep_the_state
+    reload_the_state count_on_from_2_to_the_24 go_by_class accumulate_for_long""".split()
+DENSE = "hook replace_the_memory edit convert".split()
 
 
 def compare(model, name, habits, backend=None, tolerance=2e-4):
@@ -264,7 +301,7 @@ def test_any_other_is_right_and_warns_once(habit):
 def test_a_drawn_program_equals_the_stock_one(seed):
     choose = random.Random(seed)
     model = Model(choose.choice(["", "", "tied", "indexed"]))
-    compare(model, choose.choice(list(OPTIMIZERS)), choose.choices(SMALL + DENSE, k=8))
+    compare(model, choose.choice(list(OPTIMIZERS)), choose.choices([*SMALL, *DENSE, "penalty"], k=10))
 
 
 @pytest.mark.parametrize("backend", [slow("inductor"), "tbe"])

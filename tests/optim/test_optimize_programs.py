@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 
 import pytest
 import torch
@@ -15,13 +16,14 @@ optim, IDS = torch.optim, torch.tensor([0, 1, 1])
 
 
 def same_with_the_line(program):
-    def test():
+    def test(**arguments):
         results = []
         for line in (tbe.optimize, lambda model, optimizer: optimizer):
             torch.manual_seed(0)
-            results.append(program(line))
+            results.append(program(line, **arguments))
         torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
 
+    test.__signature__ = inspect.Signature(list(inspect.signature(program).parameters.values())[1:])
     return test
 
 

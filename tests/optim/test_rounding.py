@@ -15,12 +15,13 @@ def train(device, dtype, start, change, steps=1, rows=64, seed=0, compiled=False
     """The table after adding `change` to every element, `steps` times."""
     torch.manual_seed(seed)
     bags = tbe.EmbeddingBags([tbe.Table(rows, 64, dtype=dtype)], device=device)
-    tbe.optim.SGD(bags, lr=1.0, **options)
+    optimizer = tbe.optim.SGD(bags, lr=1.0, **options)
     weight = bags.table_weights()[0].detach().fill_(start)
     forward = torch.compile(bags, fullgraph=True, dynamic=True) if compiled else bags
     for _ in range(steps):
         output = forward(torch.arange(rows, device=device), torch.arange(rows + 1, device=device))
         output.backward(torch.full_like(output, -change))
+        optimizer.step()
     return weight.double()
 
 

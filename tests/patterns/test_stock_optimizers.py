@@ -56,18 +56,19 @@ def expect_step(model, tables, ids, grad, **options):
 def test_each_touched_row_is_updated_once_however_the_model_is_run(fast_device, backend, breaks):
     model = Pair(breaks).to(fast_device)
     tables = {name: oracle.Table(rig.as_numpy(table.weight), "sum", None) for name, table in model.named_children()}
-    tbe.optim.Adam(model, lr=0.1)
+    optimizer = tbe.optim.Adam(model, lr=0.1)
     run = torch.compile(model, backend=backend, fullgraph=not breaks, dynamic=True) if backend else model
     for B in (5, 4, 7):
         ids, grad = ids_on(fast_device, B), torch.randn(B, 3, device=fast_device)
         run(ids).backward(grad)
+        optimizer.step()
         expect_step(model, tables, ids, grad, lr=0.1)
 
 
 def test_max_gradient_clamps_the_modules_output_as_it_does_eagerly(triton_device):
     model, ids, grad = Pair().to(triton_device), ids_on(triton_device), torch.randn(5, 3, device=triton_device)
     tables = {name: oracle.Table(rig.as_numpy(table.weight), "sum", None) for name, table in model.named_children()}
-    tbe.optim.Adam(model, lr=0.1, eps=1.0, max_gradient=0.5)
+    tbe.optim.Adam(model, lr=0.1, eps=1.0, max_gradient=0.5, in_backward=True)
     torch.compile(model, backend=Rewritten())(ids).backward(grad)
     expect_step(model, tables, ids, grad, lr=0.1, eps=1.0, max_gradient=0.5)
 
@@ -80,9 +81,9 @@ def test_a_compiled_model_follows_its_tables_from_one_optimizer_to_another(fast_
     twins = copy.deepcopy(models)
     for change in (
         lambda m: None,
-        lambda m: tbe.optim.SGD(m, lr=0.1, exclude=m.bag),
-        lambda m: tbe.optim.SGD(m.bag, lr=0.3),
-        lambda m: tbe.optim.Adam(m, lr=0.1),
+        lambda m: tbe.optim.SGD(m, lr=0.1, exclude=m.bag, in_backward=True),
+        lambda m: tbe.optim.SGD(m.bag, lr=0.3, in_backward=True),
+        lambda m: tbe.optim.Adam(m, lr=0.1, in_backward=True),
     ):
         for model, run, twin in zip(models, runs, twins, strict=True):
             for each in (model, twin):
@@ -110,15 +111,16 @@ def test_the_module_keeps_its_looks_and_a_copy_is_stock_again():
         assert clone.bag.weight.grad.any()
         assert torch.equal(clone.bag.weight, model.bag.weight)
 
-    clone, _ = copy.deepcopy((model, optimizer))
+    clone, optimizer = copy.deepcopy((model, optimizer))
     clone(ids_on("cpu")).sum().backward()
+    optimizer.step()
     assert clone.bag.weight.grad is None
     assert not torch.equal(clone.bag.weight, model.bag.weight)
 
 
 def test_training_resumes_from_state_dicts():
     first, second, ids = Pair(), Pair(), ids_on("cpu")
-    optimizers = [tbe.optim.Adam(model, lr=0.1) for model in (first, second)]
+    optimizers = [tbe.optim.Adam(model, lr=0.1, in_backward=True) for model in (first, second)]
     first(ids).sum().backward()
     second.load_state_dict(copy.deepcopy(first.state_dict()), assign=True)
     optimizers[1].load_state_dict(optimizers[0].state_dict())
@@ -136,7 +138,7 @@ def test_modules_that_share_a_weight_share_its_update():
 
 def test_a_frozen_table_stands_still():
     model = Pair()
-    tbe.optim.Adam(model, lr=0.1)
+    tbe.optim.Adam(model, lr=0.1, in_backward=True)
     model.bag.requires_grad_(False)
     before = copy.deepcopy(model)
     model(ids_on("cpu")).sum().backward()

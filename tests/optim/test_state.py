@@ -1,0 +1,165 @@
+"""Under `tbe.optimize`, an optimizer's state is torch's whenever the program can see it."""
+
+import copy
+import signal
+import sys
+import threading
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+import tbe_inductor as tbe
+
+from .test_optimize_programs import same_with_the_line
+
+pytestmark = pytest.mark.filterwarnings("ignore::tbe_inductor.SlowPathWarning", "ignore:torch.distributed is")
+
+
+def start(line):
+    """Its first rows fall asleep, while their second moments are still large."""
+    table = nn.Embedding(9, 4)
+    optimizer = line(table, torch.optim.Adam(table.parameters(), lr=0.05, betas=(0.1, 0.95)))
+    train(table, optimizer, [0, 1, 2], 1)
+    train(table, optimizer)
+    return table, optimizer
+
+
+def train(table, optimizer, ids=(5, 6), steps=20):
+    for _ in range(steps):
+        optimizer.zero_grad()
+        table(torch.tensor(ids)).sin().sum().backward()
+        optimizer.step()
+    return table.weight
+
+
+def has_sleeping_rows(optimizer):
+    return bool((optimizer._tbe.clocks[0].stamps[:3] < 0).all())
+
+
+KEPT = {
+    "state dict": lambda optimizer, state: optimizer.state_dict()["state"],
+    "tensor": lambda optimizer, state: state["exp_avg_sq"],
+    "view": lambda optimizer, state: state["exp_avg_sq"][:3],
+    "data": lambda optimizer, state: state["exp_avg_sq"].data,
+    "array": lambda optimizer, state: state["exp_avg_sq"].numpy(),
+    "copied dict": lambda optimizer, state: dict(state),
+    "unpacked dict": lambda optimizer, state: {**state},
+    "values": lambda optimizer, state: list(state.values()),
+}
+
+
+@pytest.mark.parametrize("name", KEPT)
+def test_what_the_program_keeps_stays_current_and_rows_sleep_once_it_lets_go(name):
+    (table, optimizer), (twin, stock) = (same_start(line) for line in (tbe.optimize, lambda _, optimizer: optimizer))
+    assert has_sleeping_rows(optimizer)
+    kept = [KEPT[name](own, own.state[module.weight]) for module, own in ((table, optimizer), (twin, stock))]
+    train(table, optimizer), train(twin, stock)
+    torch.testing.assert_close(*kept, rtol=1e-4, atol=1e-7)
+    del kept
+    train(table, optimizer, steps=30)
+    assert has_sleeping_rows(optimizer)
+
+
+def same_start(line):
+    torch.manual_seed(0)
+    return start(line)
+
+
+@same_with_the_line
+def test_a_distributed_checkpoint_that_is_loaded_after_a_warm_up(line, tmp_path):
+    def state(table, optimizer):
+        return dict(zip(("model_state_dict", "optim_state_dict"), get_state_dict(table, optimizer), strict=True))
+
+    dcp.save(state(*start(line)), checkpoint_id=tmp_path)
+    table, optimizer = start(line)
+    train(table, optimizer)
+    dcp.load(stored := state(table, optimizer), checkpoint_id=tmp_path)
+    set_state_dict(table, optimizer, **stored)
+    return train(table, optimizer, [0, 1], 3), optimizer.state_dict()["state"]
+
+
+@same_with_the_line
+def test_a_thread_that_reads_the_state(line):
+    (table, optimizer), is_done, interval = start(line), threading.Event(), sys.getswitchinterval()
+
+    def read():
+        while not is_done.wait(1e-4):
+            optimizer.state[table.weight]["exp_avg_sq"].sum()
+
+    sys.setswitchinterval(1e-5)
+    (reader := threading.Thread(target=read)).start()
+    try:
+        for turn in range(6):
+            train(table, optimizer, [turn])
+    finally:
+        is_done.set(), reader.join(), sys.setswitchinterval(interval)
+    return table.weight, optimizer.state_dict()["state"]
+
+
+@same_with_the_line
+def test_saving_from_a_signal_handler(line):
+    (table, optimizer), saved = start(line), []
+    handler = signal.signal(signal.SIGALRM, lambda *_: saved.append(copy.deepcopy(optimizer.state_dict())))
+    signal.setitimer(signal.ITIMER_REAL, 1e-3, 3e-3)
+    try:
+        for turn in range(6):
+            train(table, optimizer, [turn])
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0), signal.signal(signal.SIGALRM, handler)
+    assert saved
+    return table.weight, optimizer.state_dict()["state"]
+
+
+@same_with_the_line
+def test_growing_a_table_and_its_state_in_place(line):
+    table, optimizer = start(line)
+    optimizer.zero_grad()
+    table.weight.data = torch.cat([table.weight.data, torch.ones(500, 4)])
+    for name in ("exp_avg", "exp_avg_sq"):
+        moment = optimizer.state[table.weight][name]
+        moment.data = torch.cat([moment, torch.zeros(500, 4)])
+    return train(table, optimizer, [1, 400], 3), optimizer.state_dict()["state"]
+
+
+@same_with_the_line
+def test_steps_past_two_to_the_24(line):
+    table, optimizer = start(line)
+    optimizer.state[table.weight]["step"].fill_(2**24 - 2)
+    train(table, optimizer, [1], 5), train(table, optimizer)
+    return train(table, optimizer, [1, 2], 2), optimizer.state_dict()["state"]
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "words"),
+    [
+        (lambda state: state.pop("exp_avg_sq"), tbe.errors.CheckpointError, r"lacks \['exp_avg_sq'\]"),
+        (lambda state: state.update(exp_avg=torch.zeros(3, 4)), tbe.errors.ShapeError, "not of the table's shape"),
+    ],
+    ids=["missing", "small"],
+)
+def test_a_state_that_torch_would_refuse_is_refused(change, error, words):
+    table, optimizer = start(tbe.optimize)
+    change((stored := copy.deepcopy(optimizer.state_dict()))["state"][0])
+    optimizer.load_state_dict(stored)
+    before = table.weight.detach().clone()
+    with pytest.raises(error, match=words):
+        train(table, optimizer)
+    assert torch.equal(table.weight, before)
+
+
+@same_with_the_line
+def test_state_that_a_whole_step_reads(line):
+    table, optimizer = start(line)
+
+    def step(ids):
+        optimizer.zero_grad()
+        table(ids).sin().sum().backward()
+        optimizer.step()
+        return optimizer.state[table.weight]["exp_avg_sq"] + 0
+
+    run = torch.compile(step, backend="aot_eager", fullgraph=True) if line is tbe.optimize else step
+    with torch._dynamo.config.patch(trace_autograd_ops=True):
+        return [run(torch.tensor([5, 6])) for _ in range(4)]
