@@ -21,7 +21,7 @@ from ..spec import INDEX_DTYPES
 from .stock import LookUp, Options, embed, lookup_for, redirect
 
 _PLAIN_LOOKUP = Options(None, None, None, False, False)
-_GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
+_DATA: Any = Tensor.data
 
 
 class WatchedParameter(nn.Parameter):
@@ -121,7 +121,7 @@ class _Postponed(torch.autograd.Function):
 
 def _call(function: Any, args: Any, kwargs: Any) -> Any:
     name = getattr(function, "__name__", "")
-    if name == "__get__" and type(args[0]) is WatchedParameter and function != _GET_DATA:
+    if name in ("__get__", "__set__") and type(args[0]) is WatchedParameter and function.__self__ is not _DATA:
         result = function(*args)
         return _noting(result, function.__self__, args) if getattr(result, "grad_fn", None) else result
     if torch.is_grad_enabled() and not engine.is_transformed() and not _compat.in_dual_level():

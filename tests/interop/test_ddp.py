@@ -90,7 +90,8 @@ def equals_stock_ddp(line="before", use="", name="Adam", backend=None, **options
         actual, small = train(model, line, name, backend, **options)
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
     assert small == (use != "tied")
-    assert small != any(warning.category is tbe.SlowPathWarning for warning in caught)
+    warned = [str(warning.message) for warning in caught if warning.category is tbe.SlowPathWarning]
+    assert small != bool(warned), warned
     both = [None, None]
     dist.all_gather_object(both, actual)
     assert_same_bits(*both)

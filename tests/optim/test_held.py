@@ -56,7 +56,7 @@ def test_its_memory_can_be_read_and_replaced(line):
 def test_a_sparse_one_takes_hooks_and_sparse_functions(line):
     table, optimizer = start(line, sparse=True)
     table(IDS).sum().backward()
-    seen = torch.sparse.sum(table.weight.grad, 0), torch.sparse.mm(table.weight.grad.t(), table.weight.detach())
+    seen = torch.sparse.sum(table.weight.grad, 0), torch.sparse.softmax(table.weight.grad, 1)
     table.weight.register_hook(lambda grad: grad.coalesce() * 2)
     return [own.to_dense() for own in seen], train(table, optimizer)
 

@@ -96,7 +96,7 @@ def test_an_interrupt_at_any_line(build, monkeypatch):
         train(*pair, 0, 1)
     interrupting(lambda: train(model, optimizers, 2, 3), lines.append)
     train(*twin, 2, 3)
-    applied = set()
+    applied, _ = set(), outcome(*twin)  # reading the state wakes its rows, which rounds them another way
     for turn, line in enumerate(dict.fromkeys(lines)):
         ids, before, visits = (turn % 6, (turn // 6) % 6), outcome(model, optimizers), itertools.count(1)
         last = lines.count(line)  # between two tables' launches, if it is a line of each

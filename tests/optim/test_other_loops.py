@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tbe_inductor as tbe
-from tbe_inductor.ops.held import is_small
+from tbe_inductor.ops.held import HeldGradient, is_small
 
 from ..rig import our_python
 from .test_optimize import Model, draw
@@ -101,14 +101,14 @@ class Counted(TorchDispatchMode):
         self.ops = collections.Counter()
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if torch.Tensor not in types and types:
+        if HeldGradient in types:
             return NotImplemented
         is_view = op.is_view or op.overloadpacket.__name__.startswith(("empty", "new_empty", "_record", "lift"))
         self.ops[op.overloadpacket.__name__] += not is_view
         return op(*args, **kwargs or {})
 
 
-def test_after_the_lookups_launches_do_not_grow_with_the_tables_and_nothing_waits(triton_device, monkeypatch):
+def test_after_the_lookups_launches_do_not_grow_with_the_tables_and_nothing_waits(triton_device):
     def count(number):
         tables = nn.ModuleList(nn.Embedding(9, 4, device=triton_device) for _ in range(number))
         optimizer = tbe.optimize(tables, optim.Adam(tables.parameters()))
@@ -118,7 +118,8 @@ def test_after_the_lookups_launches_do_not_grow_with_the_tables_and_nothing_wait
             with Counted() as counted, our_python() as called:
                 nn.utils.clip_grad_norm_(tables.parameters(), 0.1)
                 optimizer.step()
-        print(+counted.ops, collections.Counter(called).most_common(200))
-        return +counted.ops
+        return +counted.ops, called.count("run")
 
-    assert count(2) == count(5)
+    assert (few := count(2)) == count(5)
+    assert few[0]["sort"] == 2  # for the norm, and for the update
+    assert not few[0].keys() & {"_local_scalar_dense", "nonzero", "_coalesce"}
