@@ -9,6 +9,7 @@ from torch import fx, nn
 
 from .._compat import dry_run, graphs, own_parameters
 from ..errors import ArgumentTypeError
+from ..keyed import mapping
 from ..optim.entry import describe_updates
 from ..patterns import batch_lookups
 from ..patterns.report import Report
@@ -17,8 +18,8 @@ from ..patterns.report import Report
 def explain(model: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
     """Says what `backend="tbe"` batches in `model(*args, **kwargs)`, why it leaves the rest, and how it trains.
 
-    It calls the model once, and restores its running statistics and the random state. Print the result, or read its
-    attributes, which name a table by its module's path.
+    It calls the model once, and restores its running statistics and the random state. No id is admitted. Print the
+    result, or read its attributes, which name a table by its module's path.
 
     Returns:
         fused: For each batched lookup, the list of its tables.
@@ -34,6 +35,9 @@ def explain(model: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
     def collect(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         placeholders = zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True)
         batch_lookups(module, {node.name: paths[id(x)] for node, x in placeholders if id(x) in paths}, report)
+        for node in module.graph.find_nodes(op="call_function", target=mapping.admit_op):
+            node.target = mapping.read_op
+        module.recompile()
         return module.forward
 
     norms = [module for module in root.modules() if getattr(module, "track_running_stats", False)]

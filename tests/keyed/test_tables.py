@@ -363,6 +363,7 @@ def test_a_review_shows_the_map_and_admits_nothing(target):
     texts = tbe.kernels(model, torch.tensor([1, 2]), target=target)
     assert list(texts) == ["map_ids", "lookup", "update", "upkeep"]
     assert ("@triton.jit" in texts["map_ids"]) == (target == "cuda")
+    assert tbe.explain(model, torch.tensor([1, 2])).fused
     assert not len(model[0].tables["user"].ids())
 
 
