@@ -4,7 +4,7 @@ VENV ?= .venv
 TORCH ?= torch>=2.11,<2.15
 BIN := $(VENV)/bin
 
-.PHONY: demo quick test test-all accept test-oldest test-recbole benchmark benchmark-sharded gpu compiler
+.PHONY: demo quick test test-all accept test-oldest test-recbole benchmark benchmark-sharded figures gpu compiler
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m tbe_inductor demo
@@ -47,6 +47,10 @@ benchmark: $(VENV)/.installed-fbgemm
 
 benchmark-sharded: $(VENV)/.installed-torchrec
 	$(BIN)/python -m benchmarks.sharded $(ARGS)
+
+# Every figure in the docs. Run it on a quiet machine.
+figures: $(VENV)/.installed-torchrec
+	$(BIN)/python -m benchmarks.figures $(ARGS)
 
 # The GPU tests, the benchmark and tuning, in ten minutes.
 gpu: $(VENV)/.installed-test

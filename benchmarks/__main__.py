@@ -27,6 +27,7 @@ def parse_arguments() -> tuple[argparse.Namespace, dict[str, Workload]]:
     parser.add_argument("--batch-size", type=_positive, help="replaces each workload's")
     parser.add_argument("--threads", type=_positive, default=torch.get_num_threads())
     parser.add_argument("--rounds", type=_positive, default=21, help="timed calls of each contender")
+    parser.add_argument("--scaling", action="store_true", help="also time our step as tables and batch grow tenfold")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     own = parser.add_argument_group("your own workload, instead", "Give one value for all tables, or one for each.")
     own.add_argument("--rows", nargs="+", type=_positive)
@@ -126,7 +127,7 @@ def main() -> None:
         for scenario in args.scenarios[:1] if name in EDGES else args.scenarios:
             rows += compare(name, workload, scenario, args)
             gc.collect()  # tables and their optimizer hold each other
-        if name not in EDGES:
+        if args.scaling and name not in EDGES:
             scales.append(scaling(name, workload, args))
             gc.collect()
 

@@ -1,40 +1,13 @@
-"""Draws the README's chart from the stored results."""
+"""Draws the README's chart."""
 
-import argparse
-import json
 import math
-import statistics
-from pathlib import Path
 
-from .workloads import STANDARD
-
-RESULTS = Path(__file__).parent / "results"
-CHART = Path(__file__).parents[1] / "docs" / "speed.svg"
-
-_COLOURS = {
-    "Stock loop: lookup": "#56b4e9",
-    "Stock loop: step": "#e69f00",
-    "Our module: lookup": "#0072b2",
-    "Our module: step": "#d55e00",
-    "int8 lookup": "#009e73",
-}
+_COLOURS = "#56b4e9", "#e69f00", "#0072b2", "#d55e00", "#009e73"
 _LEFT, _TOP, _BOTTOM, _GROUP, _BAR = 44, 72, 292, 140, 24  # pixels
 
 
-def speedups() -> dict[str, dict[str, float]]:
-    """By series, then by workload."""
-    stock, own, served = (json.loads((RESULTS / f"{name}.json").read_text()) for name in ("stock", "cpu", "serving"))
-    ratios = {(task, name): row["speedup"] for name in STANDARD for task, row in stock[name].items()}
-    ratios |= {(row["task"], row["workload"]): row["speedup"] for row in own["results"]}
-    ratios |= {(row["dtype"], row["workload"]): row["speedup"] for row in served["lookups"]}
-    series = {}
-    for title, task in zip(_COLOURS, ("lookup", "step", "float32 lookup", "float32 step", "int8"), strict=True):
-        each = {name: ratios[task, name] for name in STANDARD}
-        series[title] = {**each, "geometric mean": statistics.geometric_mean(each.values())}
-    return series
-
-
 def draw(series: dict[str, dict[str, float]]) -> str:
+    """`series` has the speed-ups by title, and then by workload."""
     groups = list(next(iter(series.values())))
     right, highest = _LEFT + _GROUP * len(groups), math.ceil(max(max(own.values()) for own in series.values()))
 
@@ -50,7 +23,7 @@ def draw(series: dict[str, dict[str, float]]) -> str:
         shapes.append(text(_LEFT - 8, y(tick) + 4, f"{tick}&#215;", "end"))
     shapes += [text(_LEFT + _GROUP * (g + 0.5), _BOTTOM + 20, name) for g, name in enumerate(groups)]
     for s, (title, own) in enumerate(series.items()):
-        fill = f'fill="{_COLOURS[title]}"'
+        fill = f'fill="{_COLOURS[s]}"'
         shapes.append(f'<rect x="{_LEFT + _GROUP * s}" y="37" width="12" height="12" {fill}/>')
         shapes.append(text(_LEFT + _GROUP * s + 17, 48, title, "start"))
         for g, ratio in enumerate(own.values()):
@@ -60,8 +33,3 @@ def draw(series: dict[str, dict[str, float]]) -> str:
     size = f'width="{right + 12}" height="{_BOTTOM + 32}"'
     head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif"><rect {size} fill="#fff"/>'
     return "\n".join([head, *shapes, "</svg>\n"])
-
-
-if __name__ == "__main__":
-    argparse.ArgumentParser(prog="python -m benchmarks.chart", description=__doc__).parse_args()
-    CHART.write_text(draw(speedups()))

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import datetime
 import json
 import os
 import platform
@@ -17,6 +18,7 @@ from typing import Any
 import torch
 
 _WARM_UP = 3
+_ROOT = Path(__file__).parents[1]
 
 
 def seconds(work: Callable[[], object], device: torch.device) -> float:
@@ -88,9 +90,9 @@ def with_caches_in(folder: str, module: str, *arguments: str) -> float:
 
 def save(path: Path | None, device: torch.device, results: dict[str, Any]) -> None:
     if path:
-        path.write_text(
-            json.dumps({"hardware": hardware(device), "torch": torch.__version__, **results}, indent=1) + "\n"
-        )
+        head = subprocess.run("git rev-parse --short HEAD", shell=True, cwd=_ROOT, capture_output=True, text=True)
+        run = {"hardware": hardware(device), "torch": torch.__version__, "commit": head.stdout.strip()}
+        path.write_text(json.dumps({**run, "date": str(datetime.date.today()), **results}, indent=1) + "\n")
 
 
 def _status(field: str) -> int:

@@ -6,7 +6,7 @@ import math
 import re
 from pathlib import Path
 
-import chardet
+import charset_normalizer
 import clevercsv
 
 COLUMNS = ("userId", "movieId", "rating")
@@ -27,7 +27,7 @@ def read_ratings(path: Path) -> list[tuple[int, int, float]]:
     try:
         header = next(reader)
         for row in reader:
-            if not "".join(row).strip(" \t\x1a") or row == header:
+            if not "".join(row).strip(" \t\x1a\0") or row == header:
                 continue
             if "".join(row[len(header) :]).strip():
                 raise ValueError(f"it has {len(row)} fields, and the header has {len(header)}")
@@ -40,11 +40,9 @@ def read_ratings(path: Path) -> list[tuple[int, int, float]]:
 
 def _read_text(path: Path) -> str:
     try:
-        data = path.read_bytes()
+        return str(charset_normalizer.from_path(path).best())
     except OSError as error:
         raise RatingsError(f"Cannot read {path}: {error.strerror}. Give the path of ratings.csv.") from None
-    # The columns that matter are ASCII, so a title that is decoded wrongly does no harm. Nor does padding with NULs.
-    return data.decode(chardet.detect(data)["encoding"] or "utf-8", errors="replace").replace("\0", "")
 
 
 def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[int]]:

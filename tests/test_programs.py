@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import chart, contenders, run, workloads
+from benchmarks import contenders, figures, run, workloads
 from examples import custom_optimizers
 
 ROOT = Path(__file__).parents[1]
@@ -106,8 +106,10 @@ def test_the_benchmark_runs_a_users_shapes(tmp_path):
     assert len(json.loads((tmp_path / "out.json").read_text())["results"]) == 7
 
 
-def test_the_readmes_chart_shows_the_stored_results():
-    assert chart.CHART.read_text() == chart.draw(chart.speedups()), "Run `python -m benchmarks.chart`."
+def test_the_docs_show_the_stored_results_of_one_machine():
+    for path, text in figures.files().items():
+        assert path.read_text(encoding="utf-8") == text, "Run `python -m benchmarks.figures --runs`."
+    assert len({figures.stored(run)["hardware"].rpartition(",")[0] for run in figures.RUNS}) == 1
 
 
 def test_the_edge_shapes_are_what_they_say():

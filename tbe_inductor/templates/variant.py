@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..meta import Batch, info_B_num_bits
+from ..meta import Batch
 from ..rules import Rule
 from ..spec import Spec, TableSpec, dtype_name
 
@@ -109,7 +109,6 @@ class Variant:
     pruned: bool
     cached: bool
     bounds_check: str
-    info_B_num_bits: int
 
     @staticmethod
     def of(op: str, specs: Sequence[Spec], row_types: Iterable[RowType], inputs: Inputs) -> "Variant":
@@ -126,7 +125,6 @@ class Variant:
             any(table.pruning for table in tables),
             any(table.placement == "cached" for table in tables),
             max((spec.bounds_check for spec in specs), key=("error", "warn", "ignore").index),
-            info_B_num_bits(sum(len(spec.features) for spec in specs)),
         )
 
     @property

@@ -11,7 +11,7 @@ from tbe_inductor.review.offline import Usage
 
 from ..rig import slow
 
-IS_OLD = TorchVersion(pytest.importorskip("triton").__version__) < "3.8"  # see docs/gpu.md
+IS_OLD = TorchVersion(pytest.importorskip("triton").__version__) < "3.8"  # see docs/kernels.md#on-a-gpu
 
 # Every case for one GPU of each make. NVIDIA's others differ in their last stage only.
 TARGETS = ["sm_90", "gfx942", "sm_80 plain cached fp8", "sm_100 plain cached fp8"]

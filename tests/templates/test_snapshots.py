@@ -105,7 +105,7 @@ def test_a_kernel_grows_with_the_kinds_of_table_and_not_their_number(target):
         rig = Rig(tables=[tbe.Table(3 + t, dims[t % len(dims)]) for t in range(count)]).attach()
         call = rig.draw()
         found = tbe.kernels(rig.module, call.indices, call.offsets, target=target)
-        return {op: re.sub(r"INFO_B_NUM_BITS = \d+", "", found[op]) for op in ("lookup", "update")}
+        return {op: found[op] for op in ("lookup", "update")}
 
     few = texts(2, (4, 8))
     assert texts(200, (4, 8)) == few

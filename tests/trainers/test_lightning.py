@@ -89,6 +89,11 @@ def test_a_checkpoint_resumes_with_the_line_or_without(saves, resumes, tmp_path)
     assert_same(fit(Module(resumes), resumes, path, **EVERYTHING), fit(Module(False), False, **EVERYTHING))
 
 
+def test_the_line_without_an_optimizer_serves_a_second_fit_too():
+    tbe.optimize(ours := Module(False))
+    assert_same(fit(fit(ours, True)[0], True), fit(fit(Module(False), False)[0], False))
+
+
 def test_manual_optimization():
     assert_same(*(fit(Manual(line), line) for line in (True, False)))
 

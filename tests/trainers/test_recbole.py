@@ -9,7 +9,6 @@ import pytest
 import torch
 
 import tbe_inductor as tbe
-from tbe_inductor.ops.held import slow_causes
 
 from .programs import assert_same, watch
 
@@ -73,7 +72,6 @@ def fit(case, line, resume=None, backend=None, **settings):
         parameter.requires_grad_(not key.endswith("attention.key.bias"))
     trainer = Trainer(config, model)
     seen = watch(model, trainer.optimizer)
-    slow_causes.clear()  # a table warns once in a process
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", tbe.SlowPathWarning)
         if line:

@@ -63,7 +63,7 @@ class CacheMethods:
         return self._lookup.cache_stats()
 
     def reset_cache_states(self) -> None:
-        """Empties the cache. Updated rows are written home first."""
+        """Empties the cache."""
         for table in self._lookup.tables.values():
             table.write_back(empty=True)
 
