@@ -116,7 +116,7 @@ class Kept(NamedTuple):
     """A keyed table, with all that evicting from it has to clear."""
 
     keys: Keys
-    index: Buffer  # type: ignore[assignment]
+    id_index: Buffer
     weight: Buffer
     state: Sequence[tuple[Buffer, float]]  # float32, with the value that a row starts from
 

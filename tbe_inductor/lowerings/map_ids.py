@@ -76,5 +76,7 @@ def kept(target: Target, keys: Sequence[Any], first_values: Mapping[str, float])
 
 def keep_up(tables: Sequence[Kept]) -> None:
     launcher = GraphLauncher(inductor.device_of(tables[0].weight))
-    written = [buffer for table in tables for buffer in (table.index, table.weight, *(own for own, _ in table.state))]
+    written = [
+        buffer for table in tables for buffer in (table.id_index, table.weight, *(own for own, _ in table.state))
+    ]
     UpkeepPlan(launcher, tables).run(written)

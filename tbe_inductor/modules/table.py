@@ -137,8 +137,8 @@ class TableDict(NamedTables):
         if needs_them:
             texts = self._owners(weights).split(",")
             if len(texts) < len(tables) or not all(texts):
-                pairs = zip(tables, texts * (len(tables) // len(texts)), strict=True)
-                texts = [text or (owners.UNOWNED if table.keys is not None else "") for table, text in pairs]
+                owned = zip(tables, texts * (len(tables) // len(texts)), strict=True)
+                texts = [text or (owners.UNOWNED if table.keys is not None else "") for table, text in owned]
             return ",".join(texts)
         if not torch.compiler.is_dynamo_compiling() and set(map(type, weights)) == {nn.Parameter}:
             return owners.join(tuple(map(_text, tables)))

@@ -37,16 +37,14 @@ def play(seed, device, optimizer, steps, most_rows):
     return rig
 
 
-@pytest.mark.parametrize(
-    "optimizer", [name if name in ("ours", "adam", "adamw") else slow(name) for name in OPTIMIZERS]
-)
+@pytest.mark.parametrize("optimizer", [name if name in ("ours", "adam") else slow(name) for name in OPTIMIZERS])
 def test_drawn_streams(fast_device, optimizer):
     rigs = [play(seed, fast_device, optimizer, 40, 300 if seed % 3 else 30) for seed in range(12)]
     assert sum(rig.oracle.evicted for rig in rigs) > 100
     assert sum(rig.oracle.refused for rig in rigs) > 10
 
 
-@pytest.mark.parametrize("seed", [1, *map(slow, range(2, 12))])
+@pytest.mark.parametrize("seed", list(map(slow, range(1, 12))))
 def test_drawn_streams_on_triton(triton_device, seed):
     play(seed, triton_device, "ours", 8, 24)
 
@@ -59,7 +57,7 @@ def churn(rig, steps=8, count=9):
     rig.check_rows()
 
 
-@pytest.mark.parametrize("keys", [{}, {"evict": "lfu", "admit": 2, "ttl": 4}], ids=["lru", "all"])
+@pytest.mark.parametrize("keys", [slow({}), {"evict": "lfu", "admit": 2, "ttl": 4}], ids=["lru", "all"])
 def test_ids_come_and_go(device, keys):
     churn(Rig(device, rows=16, **keys), steps=6)
 
@@ -82,7 +80,7 @@ def test_a_compiled_module_is_not_compiled_again_as_it_fills(fast_device):
 
 @pytest.mark.parametrize(
     ("optimizer", "backend"),
-    [("adam", "inductor"), slow("ours", "inductor"), slow("adagrad", "inductor"), ("ours", "aot_eager")],
+    [("adam", "inductor"), slow("ours", "inductor"), slow("adagrad", "inductor"), slow("ours", "aot_eager")],
 )
 def test_a_whole_step_is_one_graph(fast_device, optimizer, backend):
     rig = Rig(fast_device, optimizer, rows=16)

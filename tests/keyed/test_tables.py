@@ -121,7 +121,7 @@ def test_eval_writes_nothing(device):
     assert_same_bits((rig.table.index, rig.table.weight.detach()), before)
 
 
-@pytest.mark.parametrize("mode", ["reentrant", "plain", "compiled"])
+@pytest.mark.parametrize("mode", ["reentrant", "plain", slow("compiled")])
 def test_a_checkpointed_forward_counts_once(mode):
     rig = Rig(rows=16, admit=3, evict="lfu")
 
@@ -245,7 +245,7 @@ def resident():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("optimizer", ["ours", "adam", "adamw", slow("rmsprop")])
+@pytest.mark.parametrize("optimizer", ["ours", "adam", slow("adamw"), slow("rmsprop")])
 def test_memory_follows_the_rows_in_use(optimizer):
     for rows in (100, 200_000_000):  # the first compiles the kernels; the second's rows alone would take 3 GB
         before = resident()
@@ -367,6 +367,7 @@ def test_a_review_shows_the_map_and_admits_nothing(target):
     assert not len(model[0].tables["user"].ids())
 
 
+@pytest.mark.slow
 def test_weight_decay_reaches_a_row_that_has_had_no_gradient(device):
     rig = Rig(device, "adamw")
     rig.step([1])
