@@ -1,6 +1,7 @@
 """The private APIs for reading and rewriting the graphs of Dynamo and of `torch.export`."""
 
 import copy
+import functools
 import importlib.metadata
 import itertools
 import re
@@ -50,6 +51,35 @@ def inductor(
     module.recompile()
     compiled = compile_graph(module, list(itertools.compress(inputs, kept)))
     return lambda *args: compiled(*(itertools.compress(args, kept) if len(args) == len(kept) else args))
+
+
+def real_inputs(module: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
+    """The program's own tensors. A part of a graph that was cut for DDP is compiled with fake ones."""
+    sources = (node.meta.get("grapharg") for node in module.graph.find_nodes(op="placeholder"))
+    return [
+        source.example if source and isinstance(value, FakeTensor) else value
+        for source, value in zip(sources, inputs, strict=True)
+    ]
+
+
+@functools.cache
+def spare_from_ddp_cuts(is_spared: Callable[[Any], object]) -> None:
+    """Keeps some Parameters from counting towards the buckets at whose ends Dynamo cuts a graph under DDP.
+
+    It looks for `_ddp_ignored` on their fake tensors (2.14), to which nothing copies that.
+    """
+    from torch._dynamo.backends.distributed import DDPOptimizer
+
+    cut = DDPOptimizer.compile_fn
+
+    @functools.wraps(cut)
+    def compile_fn(self: Any, module: fx.GraphModule, inputs: list[Any], **options: Any) -> Any:
+        for node, value in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
+            if is_spared(value):
+                node.meta["example_value"]._ddp_ignored = True
+        return cut(self, module, inputs, **options)
+
+    DDPOptimizer.compile_fn = compile_fn  # type: ignore[method-assign, assignment]
 
 
 def reset_inductor() -> None:

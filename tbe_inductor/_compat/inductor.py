@@ -91,10 +91,6 @@ def is_input(buffer: Any) -> bool:
     return isinstance(buffer, ir.InputBuffer) and buffer.get_name() in V.graph.graph_inputs
 
 
-def lies_in_input(buffer: Any) -> bool:
-    return buffer.get_name() in V.graph.graph_inputs
-
-
 def may_be_unaligned(buffer: Any) -> bool:
     return buffer.get_name() in V.graph.unaligned_buffers
 

@@ -28,7 +28,8 @@ def check_sizes(launcher: GraphLauncher, spec: Spec, batch: Batch, example: Batc
 
     meta.check_sizes(spec, *example.sizes(), known=note)
     *sizes, batch_sizes = batch.sizes()
-    vectors = [codegen.in_memory(vector) for vector in batch[:3] if vector is not None and inductor.has_cpp_wrapper()]
+    given = [vector for vector in batch[:3] if vector is not None and inductor.has_cpp_wrapper()]
+    vectors = [codegen.in_memory(vector) if inductor.is_buffer(vector) else vector for vector in given]
 
     def write(wrapper: Any, node: Any) -> None:
         if inductor.has_cpp_wrapper():
@@ -44,7 +45,7 @@ def check_sizes(launcher: GraphLauncher, spec: Spec, batch: Batch, example: Batc
             launcher.write_fill(wrapper, node, 0)
 
     layout = launcher.layout([len(BoundsErrors._fields)], torch.int64)
-    inputs = [*vectors, *stored] if inductor.has_cpp_wrapper() else []
+    inputs = [*filter(inductor.is_buffer, vectors), *stored] if inductor.has_cpp_wrapper() else []
     errors = codegen.Statement(launcher.device, write, inputs, [*sizes, *(batch_sizes or ())], layout=layout)
     launcher.after.append(errors)
     return errors

@@ -30,7 +30,7 @@ def launch(
         if layout is not None:
             values.update(output=node, stride=inductor.strides_of(node)[0] if len(node.shape) == 2 else 0)
         texts = {name: _text(value) for name, value in values.items()}
-        if inductor.is_package() and "N" in texts:  # export may have taken these for constants, and they need not be
+        if inductor.is_package() and "indices" in texts and "N" in texts:  # export may have taken these for constants
             texts.update(N=_text(Length(values["indices"])), bags=_text(Length(values["offsets"])) + " - 1")
         _call(wrapper, device, source, texts)
 
@@ -74,11 +74,9 @@ def _stretches(fields: Sequence[Any]) -> Iterator[tuple[int, list[int], list[str
 
 
 def _base_and_offset(buffer: Any) -> tuple[str, int]:
-    """An address as a tensor's, and some bytes more. The output code then makes no view of each column of an input."""
+    """An address as a tensor's, and some bytes more. The output code then makes no view of each column of a matrix."""
     name, offset = inductor.name_of(buffer), inductor.offset_of(buffer)
-    if inductor.lies_in_input(buffer) and offset.is_Integer and not inductor.is_package():
-        return name, int(offset) * buffer.dtype.itemsize
-    return _text(buffer), 0
+    return (name, int(offset) * buffer.dtype.itemsize) if offset.is_Integer else (_text(buffer), 0)
 
 
 def _text(value: Any) -> str:

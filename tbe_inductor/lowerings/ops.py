@@ -165,12 +165,7 @@ def _(ids: list[Any], offsets: list[Any], *sizes: Any) -> list[Any]:
     node, launcher = inductor.current_node(), GraphLauncher(inductor.device_of(ids[0]))
     pieces, given = launch.Pieces(ids, offsets, *sizes), [own for own in offsets if own is not None]
     dtypes = [{own.dtype for own in ids}, {own.dtype for own in given} or {torch.int64}]
-    if (
-        launcher.backend != "cpp"
-        or inductor.has_cpp_wrapper()
-        or max(map(len, dtypes)) > 1
-        or not _feeds_one_lookup(node)
-    ):
+    if launcher.backend != "cpp" or max(map(len, dtypes)) > 1 or not _feeds_one_lookup(node):
         return launch.pack(launcher, pieces)
     shapes = ([codegen.size_of(example.shape[0])] for example in node.meta["val"])
     return [launch.Unpacked(pieces, shape, dtype) for shape, (dtype,) in zip(shapes, dtypes, strict=True)]

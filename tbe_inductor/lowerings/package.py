@@ -8,6 +8,7 @@ import torch
 
 from .._compat import aot, codegen, inductor, leaves
 from ..errors import SetupError
+from ..launch import Unpacked
 from ..meta import Batch, info_B_num_bits, output_shape
 from ..ops import library
 from ..runtime import cache
@@ -53,7 +54,7 @@ def write_checks(
     features, T = _features(wrapper, spec), len(spec.features)
     if inductor.is_package():
         _check_package(wrapper, spec, vectors, stored)
-    N, entries, *weights = (f"tbe::length({inductor.reference(vector)})" for vector in vectors)
+    N, entries, *weights = map(_length, vectors)
     calls = [f"tbe::check_ids({N}, {[*weights, N][0]})"]
     B = f"tbe::check_offsets({T}, {entries}, {info_B_num_bits(T)})"
     if batch_sizes is not None:
@@ -62,7 +63,7 @@ def write_checks(
         rows, width = map(codegen.size_of, output_shape(spec, example))
         calls += [B, f"tbe::check_output({{{B if spec.pooled else N}, {width}}}, {_sizes([rows, width])})"]
     # Triton has the sizes that export saw in its text.
-    if inductor.is_package() and inductor.device_of(vectors[0]).type != "cpu":
+    if inductor.is_package() and not _is_on_cpu(vectors[0]):
         named = zip(Batch._fields, vectors, strict=False)
         calls += [f"{_tensor(name, vector)}.expect({_sizes(vector.shape)}, {{1}})" for name, vector in named]
     codegen.write_line(wrapper, f"TBE_CHECK({'; '.join(calls)});")
@@ -113,6 +114,17 @@ def _define(wrapper: Any, name: str, source: str) -> None:
     codegen.write_header(wrapper, f"#ifndef {name.upper()}\n#define {name.upper()}\n{source}\n#endif")
 
 
+def _length(vector: Any) -> str:
+    """Pieces have the sizes of the graph. An input may have any."""
+    if isinstance(vector, Unpacked):
+        return codegen.expression(vector.shape[0])
+    return f"tbe::length({inductor.reference(vector)})"
+
+
+def _is_on_cpu(vector: Any) -> bool:
+    return isinstance(vector, Unpacked) or inductor.device_of(vector).type == "cpu"
+
+
 def _sizes(sizes: Iterable[Any]) -> str:
     return "{" + ", ".join(map(codegen.expression, sizes)) + "}"
 
@@ -126,7 +138,7 @@ def _check_package(wrapper: Any, spec: Spec, vectors: Sequence[Any], stored: Seq
     """Nothing guards a package's inputs and constants, as Dynamo does a graph's."""
     aot.let_messages_out(wrapper)
     aot.check_copied_constants(codegen.root_of(wrapper))
-    on_cpu, tables = inductor.device_of(vectors[0]).type == "cpu", [f"Table {table.name!r}" for table in spec.tables]
+    on_cpu, tables = _is_on_cpu(vectors[0]), [f"Table {table.name!r}" for table in spec.tables]
     # On a CPU, a pruned table and its hash map take any length, so that one with other rows kept can be swapped in.
     free = [bool(table.pruning) for table in spec.tables] + [t.pruning == "hash" for t in spec.tables if t.pruning]
     names = tables + [f"The row map of table {table.name!r}" for table in spec.tables if table.pruning]

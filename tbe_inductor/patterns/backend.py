@@ -3,27 +3,39 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import fx, nn
+import torch
+from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
 from .._compat import graphs
 from ..errors import ArgumentTypeError
 from ..memory import gather_pages
-from ..ops import library
+from . import nodes
 from .batching import batch_lookups
 from .indexing import find_fused
+
+_READ_ROWS = ("tbe_inductor::lookup", "embedding", "embedding_bag")
 
 
 def backend(
     module: fx.GraphModule, inputs: Sequence[Any], *, mode: str | None = None, options: dict[str, Any] | None = None
 ) -> Callable[..., Any]:
     """Inductor, on a graph whose lookups are batched. That comes first, so Inductor's caches key on the result."""
-    find_fused(module, inputs)
+    values = graphs.real_inputs(module, inputs)
+    find_fused(module, values)
     batch_lookups(module)
-    for node, value in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
-        if isinstance(value, nn.Parameter) and any(user.target is library.lookup for user in node.users):
+    for node, value in zip(module.graph.find_nodes(op="placeholder"), values, strict=True):
+        if _is_table(node, value):
             gather_pages(value)
     return graphs.inductor(module, inputs, mode, options)
+
+
+def _is_table(node: fx.Node, value: Any) -> bool:
+    """Whether an input has rows that are looked up, and lasts. Others may be computed anew for each call."""
+    if not isinstance(value, Tensor) or not (isinstance(value, nn.Parameter) or value.dtype == torch.uint8):
+        return False
+    views = [node, *(user for user in node.users if nodes.name(user) == "detach")]
+    return any(nodes.name(user) in _READ_ROWS for view in views for user in view.users)
 
 
 backend.reset = graphs.reset_inductor  # type: ignore[attr-defined]

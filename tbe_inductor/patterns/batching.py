@@ -68,7 +68,7 @@ def _rewrite(graph: fx.Graph, name_of: Callable[[fx.Node], str], report: Report,
     features = [feature for feature in features if feature not in reduced]
     for batch in schedule.batches(features, effects):
         sizes = input_sizes.including(node for feature in batch for node in feature.inputs)
-        rewriter, end = Rewriter(graph, sizes, effects), batch[-1].result.next
+        rewriter, end = Rewriter(graph, batch, sizes, effects), batch[-1].result.next
         with graph.inserting_before(end):
             for lookup in layout.lookups(batch, effects, sizes.has):
                 rewriter.add(lookup)

@@ -29,12 +29,10 @@ def is_only_reduced(feature: Feature, effects: Effects) -> bool:
         return False
     if backend_for(nodes.example(node).device) != "cpp" or effects.writers([feature.ids, node]):
         return False
-    # Inductor stores what it joins, table by table. That beats our kernel only for single numbers.
-    passed = (*_POINTWISE, "cat", "stack") if feature.table.spec.dim == 1 else _POINTWISE
     reached = [node]
     for source in reached:  # which grows
         for user in nodes.readers(source):
-            if nodes.name(user) in passed or nodes.is_reshape(user, source):
+            if nodes.name(user) in _POINTWISE or nodes.is_reshape(user, source):
                 reached += [user] * (user not in reached)
             elif nodes.name(user) not in _REDUCTIONS:
                 return False

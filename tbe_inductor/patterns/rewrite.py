@@ -11,6 +11,7 @@ from torch import fx
 from ..ops import library, owners, stock
 from ..spec import FeatureSpec, Spec
 from . import nodes
+from .columns import Stretch, shared_casts
 from .effects import Effects
 from .features import Feature, Table
 from .layout import Lookup, Run, gets_gradient, pieces
@@ -22,9 +23,11 @@ aten = torch.ops.aten
 class Rewriter:
     """Serves one batch. New nodes go at the graph's point of insertion, which is right behind the batch."""
 
-    def __init__(self, graph: fx.Graph, sizes: Sizes, effects: Effects) -> None:
+    def __init__(self, graph: fx.Graph, batch: Sequence[Feature], sizes: Sizes, effects: Effects) -> None:
         self.graph, self.size, self.effects = graph, sizes, effects
         self.parts: dict[Feature | Run, fx.Node] = {}  # of the lookups' outputs
+        self.columns = shared_casts(batch, effects)
+        self.casts: dict[Stretch, fx.Node] = {}
 
     def call(self, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
         return self.graph.call_function(target, args, kwargs)
@@ -69,7 +72,7 @@ class Rewriter:
             sparse=any(f.table.sparse and gets_gradient(f) for f in features),
             stock=True,
         )
-        ids = [self._by_bag(f, f.ids) for f in features]
+        ids = list(map(self._ids, features))
         bags = [self.size(feature.bags) for feature in features]
         lengths = [self.size(nodes.product(f.shape[dim] for dim in f.pooled_dims)) for f in features]
         packed = self.call(stock.pack, ids, [feature.offsets for feature in features], bags, lengths)
@@ -78,6 +81,15 @@ class Rewriter:
         weights, row_maps = [table.weight for table in tables], [table.row_map for table in tables if table.row_map]
         owned = owners.join([table.owner for table in tables])
         return self.call(library.lookup, *batch, spec.text, weights, None, owned, None, row_maps or None)
+
+    def _ids(self, feature: Feature) -> fx.Node:
+        if feature not in self.columns or _is_permuted(feature):
+            return self._by_bag(feature, feature.ids)
+        stretch, column = self.columns[feature]
+        if stretch not in self.casts:
+            columns = self.call(aten.slice.Tensor, stretch.matrix, 1, stretch.start, stretch.end)
+            self.casts[stretch] = self.call(aten.to.dtype, columns, stretch.dtype)
+        return self.call(aten.select.int, self.casts[stretch], 1, column)
 
     def _detached(self, table: Table) -> Table:
         """In a batch it would get a gradient of zeros, where PyTorch gives it none."""

@@ -59,5 +59,11 @@ class Sizes:
         return self.graph.call_function(op, (a, b))
 
 
+def constant(size: Any) -> int | None:
+    """None unless the size is the same in every call. It adds no guard."""
+    expression = _expression(size)
+    return int(expression) if expression.is_Integer else None
+
+
 def _expression(size: Any) -> sympy.Expr:
     return size.node.expr if isinstance(size, torch.SymInt) else sympy.sympify(size)
