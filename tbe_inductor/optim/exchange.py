@@ -13,7 +13,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from .. import binding
-from .._compat import distributed
+from .._compat import distributed, graphs
 from ..ops import held, owners
 from ..ops.parts import Call, Part
 from ..runtime.end_of_pass import defer
@@ -70,6 +70,7 @@ class _Exchange:
         before, after = distributed.AROUND_FORWARD
         methods |= {before: functools.partial(self._before, before), after: functools.partial(self._after, after)}
         binding.bind(ddp, _tbe=self, **methods)
+        graphs.spare_from_ddp_cuts(owners.of)  # a cut lets the reducer start early, and the tables have left it
 
     @torch.compiler.disable
     def _before(self, method: str, *args: Any, **kwargs: Any) -> Any:
