@@ -52,6 +52,28 @@ class DeepFM(Model):
         return (_ids(self.rows, batch_size, generator).T.contiguous(),)
 
 
+class FlatDeepFM(DeepFM):
+    """Takes one float matrix, as CTR libraries do: a column of ids for each field, and then 13 dense features."""
+
+    def __init__(self, sparse: bool) -> None:
+        super().__init__(sparse)
+        self.dense, self.deep = nn.Linear(13, 1), mlp([16 * len(self.rows) + 13, 256, 128, 1])[:-1]
+
+    def forward(self, matrix: Tensor) -> Tensor:
+        def rows(tables: nn.ModuleList) -> list[Tensor]:
+            return [table(matrix[:, i : i + 1].long()) for i, table in enumerate(tables)]
+
+        factors, dense = rows(self.factors), matrix[:, len(self.rows) :]
+        vectors = torch.cat(factors, 1)
+        first = torch.cat(rows(self.linear), 2).sum(2) + self.dense(dense)
+        second = 0.5 * (vectors.sum(1, keepdim=True).square() - vectors.square().sum(1, keepdim=True)).sum(2)
+        return (first + second + self.deep(torch.cat([torch.cat(factors, 2).flatten(1), dense], 1))).squeeze(1)
+
+    def draw(self, batch_size: int, generator: torch.Generator) -> tuple[Tensor, ...]:
+        (ids,) = super().draw(batch_size, generator)
+        return (torch.cat([ids.float(), torch.rand(batch_size, 13, generator=generator)], 1),)
+
+
 class BPR(Model):
     def __init__(self, sparse: bool) -> None:
         super().__init__()
@@ -86,7 +108,7 @@ class DIN(Model):
         return user, item, _ids([100_000], 20 * batch_size, generator).view(batch_size, 20).clone()
 
 
-MODELS: dict[str, Callable[[bool], Model]] = {"DeepFM": DeepFM, "BPR": BPR, "DIN": DIN}
+MODELS: dict[str, Callable[[bool], Model]] = {"DeepFM": DeepFM, "FlatDeepFM": FlatDeepFM, "BPR": BPR, "DIN": DIN}
 TASKS = ("inference", "dense SGD", "sparse SGD")
 OURS = ("tbe", "tbe.optimize")
 
@@ -118,13 +140,18 @@ class Form:
         return scores
 
 
-def compare(name: str, task: str, args: argparse.Namespace) -> dict[str, Any]:
-    torch.compiler.reset()
+def make_model(name: str, sparse: bool = False) -> Model:
     torch.manual_seed(0)
-    model = MODELS[name](task == "sparse SGD")
+    model = MODELS[name](sparse)
     for table in model.modules():
         if isinstance(table, nn.Embedding):
             table.weight.detach().mul_(0.1)
+    return model
+
+
+def compare(name: str, task: str, args: argparse.Namespace) -> dict[str, Any]:
+    torch.compiler.reset()
+    model = make_model(name, task == "sparse SGD")
     names = ("eager", "inductor", *OURS[: 1 if task == "inference" else 2])
     forms, scores, failed = {own: Form(model, own, task, args) for own in names}, {}, []
     for own, form in list(forms.items()):

@@ -1,4 +1,4 @@
-"""Times an AOT package against the compiled module and a loop of nn.EmbeddingBag, and measures its memory."""
+"""Times AOT packages: of whole models against stock PyTorch's, and of a lookup alone. Also measures their memory."""
 
 import argparse
 import concurrent.futures
@@ -16,16 +16,18 @@ from torch._inductor import aoti_compile_and_package, aoti_load_package
 
 import tbe_inductor as tbe
 
-from . import contenders, measure
+from . import contenders, measure, models
 from .contenders import Contender
 from .workloads import STANDARD, Workload
 
 _CPU = torch.device("cpu")
 _SMALL_BATCHES = (1, 32)
+_SERVED_BATCHES = (1, 64, 1024)
 
 
 def parse_arguments() -> tuple[argparse.Namespace, dict[str, Workload]]:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.package", description=__doc__)
+    parser.add_argument("--models", nargs="*", choices=models.MODELS, default=list(models.MODELS))
     parser.add_argument("--workloads", nargs="*", choices=STANDARD, default=list(STANDARD))
     parser.add_argument("--max-rows", type=int, help="caps each table's rows, for a small machine")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
@@ -109,6 +111,35 @@ def compare(name: str, workload: Workload, rounds: int, path: Path) -> list[dict
     return rows
 
 
+@torch.no_grad()
+def compare_model(name: str, args: argparse.Namespace, path: Path) -> list[dict[str, Any]]:
+    """The peer of both our packages is stock PyTorch's, of the float model. Each holds its own tables."""
+    torch.set_num_threads(args.threads)
+    model, generator, rows = models.make_model(name).eval(), torch.Generator().manual_seed(0), []
+    example, packages = model.draw(_SERVED_BATCHES[-1], generator), {}
+    shapes = [{0: torch.export.Dim.DYNAMIC}] * len(example)
+    for form, served in {"stock": model, "float": model, "int8": tbe.quantize(model, "int8")}.items():
+        program = torch.export.export(served, example, dynamic_shapes=tuple(shapes))
+        own = str(path.with_stem(form))
+        aoti_compile_and_package(program if form == "stock" else tbe.fuse(program), package_path=own)
+        packages[form] = aoti_load_package(own)
+        for batch in (model.draw(batch_size, generator) for batch_size in _SERVED_BATCHES):
+            if not torch.allclose(packages[form](*batch), served(*batch), rtol=1e-3, atol=1e-4):
+                raise SystemExit(f"The {form} package of {name} gives other scores than its model.")
+
+    def work(package: Any, batch_size: int) -> Callable[[], Tensor]:
+        return functools.partial(package, *model.draw(batch_size, generator))
+
+    for batch_size in _SERVED_BATCHES:
+        entrants = [functools.partial(work, package, batch_size) for package in packages.values()]
+        samples = measure.race(entrants, args.rounds * 10, _CPU)
+        times = dict(zip(packages, map(measure.milliseconds, samples), strict=True))
+        ratios = "".join(f"{times['stock'] / times[form]:>9.2f}x" for form in ("float", "int8"))
+        print(f"{name:<11}{batch_size:>6}{''.join(f'{time:>10.3f}' for time in times.values())}{ratios}", flush=True)
+        rows.append({"model": name, "batch_size": batch_size, "milliseconds": times})
+    return rows
+
+
 def memory_of(stage: str, gigabytes: float, path: Path) -> int | None:
     """How far this process's memory rises above its one table, in building the package or in loading and calling it."""
     workload = Workload([max(int(gigabytes * 1e9) // 512, 1)], [128], [20], 2048)
@@ -135,13 +166,17 @@ def timed(name: str, workload: Workload, args: argparse.Namespace, path: Path) -
 def main() -> None:
     args, workloads = parse_arguments()
     torch.set_num_threads(args.threads)
-    results: dict[str, Any] = {"results": []}
+    results: dict[str, Any] = {"models": [], "results": []}
     print(f"{measure.hardware(_CPU)}; torch {torch.__version__}; milliseconds, and the package's speed-up")
-    print(
-        f"{'':<9}{'B':>6}{'package':>10}{'compiled':>10}{'nn loop':>10}{'on compiled':>13}{'on loop':>10}", flush=True
-    )
     with tempfile.TemporaryDirectory() as directory:
         path = Path(directory, "model.pt2")
+        if args.models:
+            print(f"{'':<11}{'B':>6}{'stock':>10}{'float':>10}{'int8':>10}{'float':>10}{'int8':>10}", flush=True)
+        for name in args.models:
+            results["models"] += in_new_process(compare_model, name, args, path)
+        if workloads:
+            columns = f"{'package':>10}{'compiled':>10}{'nn loop':>10}{'on compiled':>13}{'on loop':>10}"
+            print(f"{'':<9}{'B':>6}{columns}", flush=True)
         for name, workload in workloads.items():
             results["results"] += in_new_process(timed, name, workload, args, path)
         if args.gigabytes:

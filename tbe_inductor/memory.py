@@ -188,8 +188,12 @@ def gather_pages(table: Tensor) -> None:
     if not (table.is_cpu and hasattr(mmap, "MADV_HUGEPAGE") and storage.resizable()) or storage.is_shared():
         return
     # Pages that a forked data loader shares are copied, not moved, so there has to be room for them.
-    if 2 * _HUGE_PAGE <= table.nbytes < _available_bytes() // 4:
-        _advise(*_huge_pages_within(table.data_ptr(), table.nbytes), _MADV_COLLAPSE)
+    if not _HUGE_PAGE // 2 <= table.nbytes < _available_bytes() // 4:
+        return
+    _advise(*_huge_pages_within(table.data_ptr(), table.nbytes), _MADV_COLLAPSE)
+    # Its ends are most of a small table, and usually share their huge pages with the next one, which notices nothing.
+    for end in (table.data_ptr(), table.data_ptr() + table.nbytes - 1):
+        _advise(end - end % _HUGE_PAGE, _HUGE_PAGE, _MADV_COLLAPSE)
 
 
 def _available_bytes() -> int:

@@ -11,12 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch._dynamo.backends import registry
-from torch._dynamo.source import TensorPropertySource
+from torch._dynamo.source import AttrSource, TensorPropertySource
 from torch._inductor import config
 from torch._inductor.utils import is_using_cudagraph_partition as is_using_cudagraph_partition
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.export import ExportedProgram
 from torch.utils._sympy.functions import FloorDiv as FloorDiv
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.value_ranges import ValueRanges
 
 
 def add_backend_entry_point(name: str, value: str) -> None:
@@ -34,23 +36,60 @@ def inductor(
 
     Dynamo reads each of those through three Python calls, which for a loop over many tables outweigh the lookup. It
     writes that code from the graph's inputs as a back end leaves them, unless it gave the back end a copy. A backward
-    graph could not do without them. Neither could a CUDA graph with no partitions, whose recording is chosen by them.
+    graph could not do without them. Neither could a CUDA graph with no partitions, whose recording is chosen by them,
+    nor output code with no size asserts, which reads no size off a tensor (2.14).
     """
     compile_graph = torch._TorchCompileInductorWrapper(mode, options, None)
     with config.patch(compile_graph.config):
-        is_recorded_whole = config.triton.cudagraphs and not config.graph_partition
+        needs_sizes = (config.triton.cudagraphs and not config.graph_partition) or not config.size_asserts
     placeholders, kept = module.graph.find_nodes(op="placeholder"), []
     may_train = torch.is_grad_enabled() or any(node.target is torch._C._set_grad_enabled for node in module.graph.nodes)
     for node in placeholders:
         source = getattr(node.meta.get("grapharg"), "source", None)
-        kept.append(may_train or is_recorded_whole or bool(node.users) or not isinstance(source, TensorPropertySource))
+        kept.append(may_train or needs_sizes or bool(node.users) or not isinstance(source, TensorPropertySource))
         if not kept[-1]:
             module.graph.erase_node(node)
     if all(kept):
         return compile_graph(module, list(inputs))
     module.recompile()
+    is_whole = not any(isinstance(value, FakeTensor) for value in inputs)  # and no part of one that was cut for DDP
     compiled = compile_graph(module, list(itertools.compress(inputs, kept)))
+    if is_whole:
+        _drop_idle_size_guards()
     return lambda *args: compiled(*(itertools.compress(args, kept) if len(args) == len(kept) else args))
+
+
+def _drop_idle_size_guards() -> None:
+    """Of the inputs that are views, as each table's ids are when they are cut from one tensor.
+
+    Dynamo checks in Python, at every call, that their offsets are not negative and that their bases agree in size.
+    A base is let go only if no input and no guard has one of its sizes.
+    """
+    context = torch._guards.TracingContext.try_get()
+    shapes: Any = context and context.fake_mode and context.fake_mode.shape_env
+    if not shapes or not all(is_plain(own.fake) or not isinstance(own.fake, Tensor) for own in shapes.tracked_fakes):
+        return  # a subclass has sizes inside it too
+
+    def is_base(tracked: Any) -> bool:
+        return isinstance(tracked.source, AttrSource) and tracked.source.member == "_base"
+
+    guarded = {symbol for guard in shapes.guards for symbol in guard.expr.free_symbols}
+    used = guarded.union(*(_symbols(tracked.fake) for tracked in shapes.tracked_fakes if not is_base(tracked)))
+    shapes.tracked_fakes[:] = [
+        tracked for tracked in shapes.tracked_fakes if not is_base(tracked) or _symbols(tracked.fake) & used
+    ]
+    for tracked in shapes.tracked_fakes:
+        offset = tracked.fake.storage_offset() if is_plain(tracked.fake) else 0
+        symbol = offset.node._expr if isinstance(offset, torch.SymInt) else None
+        if symbol not in guarded and shapes.var_to_range.get(symbol) == ValueRanges(0, int_oo):
+            shapes.var_to_range[symbol] = ValueRanges.unknown_int()
+
+
+def _symbols(fake: Any) -> set[Any]:
+    """Of a number or of a tensor's layout, both as they were made and as they have been replaced since."""
+    sizes = [*fake.shape, *fake.stride(), fake.storage_offset()] if is_plain(fake) else [fake]
+    nodes = [size.node for size in sizes if isinstance(size, torch.SymInt)]
+    return {symbol for node in nodes for symbol in node._expr.free_symbols | node.expr.free_symbols}
 
 
 def real_inputs(module: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
