@@ -41,8 +41,9 @@ def size_divisors() -> set[Any]:
 
 def assumed_equalities() -> list[Any]:
     """The equations between sizes that tracing relied on. A package checks none of them."""
-    guards = (V.graph.sizevars.simplify(guard.expr) for guard in V.graph.sizevars.shape_env.guards)
-    return [guard for guard in dict.fromkeys(guards) if isinstance(guard, sympy.Eq)]
+    equations = (guard.expr for guard in V.graph.sizevars.shape_env.guards if isinstance(guard.expr, sympy.Eq))
+    simplified = dict.fromkeys(map(V.graph.sizevars.simplify, equations))  # one may come out as plain truth
+    return [equation for equation in simplified if isinstance(equation, sympy.Eq)]
 
 
 def is_main_graph() -> bool:

@@ -1,5 +1,7 @@
 """What `backend="tbe"` does not do: join the ids, copy a result, or store rows that are only reduced."""
 
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -8,7 +10,7 @@ from torch._inductor.utils import run_and_get_code
 import tbe_inductor as tbe
 from tbe_inductor import errors
 
-from .twins import Rewritten
+from .twins import Rewritten, stock_tables
 
 
 class Mixed(nn.Module):
@@ -60,6 +62,33 @@ def test_an_error_says_how_ids_were_permuted():
     table, ids = nn.Embedding(9, 4), torch.tensor([[0, 77, 0], [0, 0, 0]])
     with pytest.raises(errors.IdError, match=r"^input.permute\(1, 0\).flatten\(\)\[2\] is 77, but table '[^']*' has"):
         torch.compile(lambda ids: table(ids).sum(0), backend=Rewritten())(ids)
+
+
+@pytest.mark.parametrize("size_asserts", [True, False])
+@torch.no_grad()
+def test_views_of_one_tensor_are_not_guarded_by_its_size(size_asserts):
+    model = Mixed()
+    options = {"size_asserts": size_asserts}
+    compiled = torch.compile(model, backend="tbe", fullgraph=True, dynamic=True, options=options)
+
+    def batch(spare):
+        matrix, pairs, _, offsets, _ = mixed_batch([3, 0, 5, 1, 2, 0])
+        offsets = torch.cat([torch.zeros(20, dtype=torch.int64), offsets, offsets[: spare[0]]])[20:27]
+        return matrix, pairs, torch.randint(7, (30 + spare[1],))[4:15], offsets, torch.rand(11)
+
+    torch.testing.assert_close(compiled(*(first := batch([3, 0]))), model(*first))  # both bases have 30 elements
+    with torch.compiler.set_stance("fail_on_recompile" if size_asserts else "default"):
+        torch.testing.assert_close(compiled(*(second := batch([1, 5]))), model(*second))
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_tables_go_onto_huge_pages_and_other_inputs_do_not(monkeypatch, training):
+    model, moved, backend = Towers(), [], sys.modules["tbe_inductor.patterns.backend"]
+    monkeypatch.setattr(backend, "gather_pages", moved.append)
+    monkeypatch.setattr(backend.graphs, "inductor", lambda module, *_: module.forward)
+    with torch.set_grad_enabled(training):
+        torch.compile(model, backend="tbe", fullgraph=True)(torch.tensor([1, 2]), torch.tensor([3, 4]))
+    assert set(moved) == {table.weight for table in stock_tables(model)}
 
 
 class Towers(nn.Module):

@@ -7,6 +7,7 @@ from torch import nn
 
 import tbe_inductor as tbe
 from tbe_inductor import patterns
+from tbe_inductor.ops.held import is_small
 from tbe_inductor.patterns.report import Report
 
 
@@ -61,8 +62,10 @@ def train_alike(model, batches, backend, optimizers=None, fused=False, **options
         expected.backward(grad)
         owned = {table.weight for table in stock_tables(model)} if fused else ()
         for own, other in zip(model.parameters(), twin.parameters(), strict=True):
-            if own in owned or other.grad is None:
+            if other.grad is None:
                 assert own.grad is None
+            elif own in owned:  # reading it would make it dense
+                assert is_small(own.grad)
             else:
                 assert own.grad.layout == other.grad.layout
                 assert_close(own.grad.to_dense(), other.grad.to_dense())
