@@ -14,7 +14,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from .. import binding
-from .._compat import distributed
+from .._compat import distributed, graphs
 from ..ops import held, owners, penalty, replicated
 from ..ops.parts import Call, Part
 from ..runtime.end_of_pass import defer
@@ -26,6 +26,7 @@ _NONE, _DENSE = -1, -2
 def watch_ddp(model: nn.Module) -> None:
     """Finds the DDP that wraps `model`, or will."""
     _watch_construction()
+    graphs.spare_from_ddp_cuts(owners.of)  # a cut lets the reducer start early, and the tables leave it
     for module in model.modules():
         _meet(module)
     if distributed.is_running() and not isinstance(model, DistributedDataParallel):
