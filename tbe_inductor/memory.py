@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ._compat import is_plain
 from .errors import SetupError
 
 _HUGE_PAGE = 2 << 20
@@ -182,7 +183,7 @@ def _unpin(address: int, device: torch.device) -> None:
 
 def gather_pages(table: Tensor) -> None:
     """Has Linux (6.1 on) move a table that torch allocated onto huge pages. Its address stays the same."""
-    if type(table) not in (Tensor, torch.nn.Parameter):
+    if not is_plain(table):
         return
     storage = table.untyped_storage()
     if not (table.is_cpu and hasattr(mmap, "MADV_HUGEPAGE") and storage.resizable()) or storage.is_shared():

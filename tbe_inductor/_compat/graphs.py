@@ -5,7 +5,7 @@ import functools
 import importlib.metadata
 import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,8 @@ from torch.export import ExportedProgram
 from torch.utils._sympy.functions import FloorDiv as FloorDiv
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
+
+_HOOKS = re.compile(r"([LG]\[.*)\._(?:forward|backward)(?:_pre)?_hooks\b")
 
 
 def add_backend_entry_point(name: str, value: str) -> None:
@@ -90,6 +92,25 @@ def _symbols(fake: Any) -> set[Any]:
     sizes = [*fake.shape, *fake.stride(), fake.storage_offset()] if is_plain(fake) else [fake]
     nodes = [size.node for size in sizes if isinstance(size, torch.SymInt)]
     return {symbol for node in nodes for symbol in node._expr.free_symbols | node.expr.free_symbols}
+
+
+def skip_hook_guards(weights: Iterable[fx.Node]) -> None:
+    """Has Dynamo guard the modules of these Parameters against new hooks as it does stock ones: by default, not at all.
+
+    It traces all of the call of a module that has a `forward` of its own, and so checks its four dicts of hooks.
+    """
+    context = torch._guards.TracingContext.try_get()
+    if context is None or not torch._dynamo.config.skip_nnmodule_hook_guards:
+        return
+    sources = (getattr(weight.meta.get("grapharg"), "source", None) for weight in weights)
+    modules = {source.name.rpartition("._parameters[")[0] for source in sources if source}
+    guards = context.guards_context.dynamo_guards.inner
+    found = {guard: match for guard in guards if (match := _HOOKS.search(guard.name))}
+    hooked = {match[1] for guard, match in found.items() if match[0] != guard.name}  # a guard reaches into the dict
+    modules -= hooked
+    for guard, match in found.items():
+        if match[1] in modules:
+            guards.discard(guard)
 
 
 def real_inputs(module: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:

@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 from .._compat import graphs
 from ..errors import ArgumentTypeError
 from ..memory import gather_pages
+from ..ops import owners
 from . import nodes
 from .batching import batch_lookups
 from .indexing import find_fused
@@ -24,9 +25,11 @@ def backend(
     values = graphs.real_inputs(module, inputs)
     find_fused(module, values)
     batch_lookups(module)
-    for node, value in zip(module.graph.find_nodes(op="placeholder"), values, strict=True):
-        if _is_table(node, value):
-            gather_pages(value)
+    pairs = zip(module.graph.find_nodes(op="placeholder"), values, strict=True)
+    tables = {node: value for node, value in pairs if _is_table(node, value)}
+    for table in tables.values():
+        gather_pages(table)
+    graphs.skip_hook_guards(node for node, table in tables.items() if owners.of(table))
     return graphs.inductor(module, inputs, mode, options)
 
 

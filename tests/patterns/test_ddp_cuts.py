@@ -1,7 +1,6 @@
 """Dynamo cuts a graph under DDP at the ends of the reducer's buckets."""
 
 import copy
-import sys
 
 import pytest
 import torch
@@ -9,6 +8,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import tbe_inductor as tbe
+from tbe_inductor import _compat
 from tbe_inductor.ops import library
 from tbe_inductor.ops.held import is_small
 
@@ -32,11 +32,7 @@ class Model(nn.Module):
 @pytest.mark.parametrize("line", ["before DDP", "on the model inside"])
 def test_held_tables_stay_one_lookup_and_dense_layers_are_still_cut(monkeypatch, tmp_path, line):
     graphs, ids, model = [], torch.randint(20_000, (8, 6)), Model()
-    monkeypatch.setattr(
-        sys.modules["tbe_inductor.patterns.backend"].graphs,
-        "inductor",
-        lambda module, *_: graphs.append(module.graph) or module.forward,
-    )
+    monkeypatch.setattr(_compat.graphs, "inductor", lambda module, *_: graphs.append(module.graph) or module.forward)
     twin = copy.deepcopy(model)
     optimizer, stock = (torch.optim.SGD(own.parameters(), lr=1.0) for own in (model, twin))
     with process_group(tmp_path):

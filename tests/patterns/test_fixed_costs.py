@@ -9,6 +9,7 @@ from torch._inductor.utils import run_and_get_code
 
 import tbe_inductor as tbe
 from tbe_inductor import errors
+from tbe_inductor._compat import graphs
 
 from .twins import Rewritten, stock_tables
 
@@ -85,10 +86,26 @@ def test_views_of_one_tensor_are_not_guarded_by_its_size(size_asserts):
 def test_tables_go_onto_huge_pages_and_other_inputs_do_not(monkeypatch, training):
     model, moved, backend = Towers(), [], sys.modules["tbe_inductor.patterns.backend"]
     monkeypatch.setattr(backend, "gather_pages", moved.append)
-    monkeypatch.setattr(backend.graphs, "inductor", lambda module, *_: module.forward)
+    monkeypatch.setattr(graphs, "inductor", lambda module, *_: module.forward)
     with torch.set_grad_enabled(training):
         torch.compile(model, backend="tbe", fullgraph=True)(torch.tensor([1, 2]), torch.tensor([3, 4]))
     assert set(moved) == {table.weight for table in stock_tables(model)}
+
+
+@pytest.mark.parametrize("skips", [True, False])
+@torch.no_grad()
+def test_held_tables_are_guarded_against_new_hooks_as_stock_ones_are(monkeypatch, skips):
+    model, batch = Towers(), (torch.tensor([1, 2]), torch.tensor([3, 4]))
+    tbe.optimize(model, torch.optim.SGD(model.parameters()))
+    monkeypatch.setattr(graphs, "inductor", lambda module, *_: module.forward)
+    hook = model.city.register_forward_hook(lambda _, __, rows: rows + 1)
+    with torch._dynamo.config.patch(skip_nnmodule_hook_guards=skips):
+        compiled = torch.compile(model, backend="tbe", fullgraph=True)
+        before = compiled(*batch)
+        model.user.register_forward_hook(lambda _, __, rows: rows + 1)
+        assert torch.equal(compiled(*batch), before) == skips
+        hook.remove()  # one that was there has its guards
+        torch.testing.assert_close(compiled(*batch), model(*batch))
 
 
 class Towers(nn.Module):
