@@ -20,6 +20,7 @@ from .workloads import STANDARD, Workload
 # The bottom and top MLPs of DLRM, as published for each data set.
 MLPS = {"kaggle": ([13, 512, 256, 64, 16], [512, 256, 1]), "mlperf": ([13, 512, 256, 128], [1024, 1024, 512, 256, 1])}
 _FLOAT32 = SCENARIOS["float32"]
+_MODULE = "our module"
 
 
 def stock_loop(workload: Workload, device: torch.device, backend: str | None) -> Contender:
@@ -82,24 +83,37 @@ def milliseconds(run: Run, task: str, rounds: int) -> dict[str, float]:
     return {result.contender: result.milliseconds for result in run.time(task, rounds)}
 
 
+def lookups(run: Run, module: Contender, rounds: int) -> dict[str, dict[str, float]]:
+    """The loop's while an optimizer of ours holds its tables, and as a plain model. Our module runs beside both."""
+    loop: Any = run.contenders[0]
+    run.contenders.append(dataclasses.replace(module, name=_MODULE))
+    times = {"lookup": milliseconds(run, "lookup", rounds)}
+    loop.optimizer.release()
+    torch.compiler.reset()  # or each call would first try the guards of the graph before
+    times["lookup, no optimizer"] = milliseconds(run, "lookup", rounds)
+    return times
+
+
 def compare(name: str, device: torch.device, rounds: int) -> dict[str, dict[str, Any]]:
     workload = STANDARD[name]
     run = Run(workload, _FLOAT32, device)
+    module = run.contenders[0]
     run.contenders = contenders.batched_loop(workload, device)
     for weight in run.contenders[0].weights:
         weight.detach().uniform_(-0.01, 0.01)
     print(*run.add_peers(), sep="\n", end="")
     run.verify()
-    times = {task: milliseconds(run, task, rounds) for task in ("lookup", "step")}
+    times = {"step": milliseconds(run, "step", rounds), **lookups(run, module, rounds)}
     if name in MLPS:
-        loops = [dataclasses.replace(run.contenders[0], name="tbe")]
+        del module
         run.contenders.clear()
-        loops += [stock_loop(workload, device, backend) for backend in (None, "inductor")]
+        loops = [stock_loop(workload, device, backend) for backend in ("tbe", None, "inductor")]
         run.contenders = [in_dlrm(loop, name, workload, device) for loop in loops]
         times["DLRM step"] = milliseconds(run, "step", rounds)
     results = {}
     for task, own in times.items():
-        peer, ours = (min(time for key, time in own.items() if key.startswith("tbe") == side) for side in (False, True))
+        rivals = {key: time for key, time in own.items() if key != _MODULE}
+        peer, ours = (min(t for key, t in rivals.items() if key.startswith("tbe") == side) for side in (False, True))
         results[task] = {"speedup": peer / ours, "milliseconds": own}
         details = "; ".join(f"{key} {time:.2f} ms" for key, time in own.items())
         print(f"{name}, {task}: {peer / ours:.2f}x the fastest peer  ({details})", flush=True)

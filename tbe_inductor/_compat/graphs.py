@@ -11,14 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch._dynamo.backends import registry
-from torch._dynamo.source import AttrSource, TensorPropertySource
+from torch._dynamo.source import TensorPropertySource
 from torch._inductor import config
 from torch._inductor.utils import is_using_cudagraph_partition as is_using_cudagraph_partition
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.export import ExportedProgram
 from torch.utils._sympy.functions import FloorDiv as FloorDiv
-from torch.utils._sympy.numbers import int_oo
-from torch.utils._sympy.value_ranges import ValueRanges
 
 _HOOKS = re.compile(r"([LG]\[.*)\._(?:forward|backward)(?:_pre)?_hooks\b")
 
@@ -57,34 +55,32 @@ def inductor(
     is_whole = not any(isinstance(value, FakeTensor) for value in inputs)  # and no part of one that was cut for DDP
     compiled = compile_graph(module, list(itertools.compress(inputs, kept)))
     if is_whole:
-        _drop_idle_size_guards()
+        _forget_bases()
     return lambda *args: compiled(*(itertools.compress(args, kept) if len(args) == len(kept) else args))
 
 
-def _drop_idle_size_guards() -> None:
+def _forget_bases() -> None:
     """Of the inputs that are views, as each table's ids are when they are cut from one tensor.
 
-    Dynamo checks in Python, at every call, that their offsets are not negative and that their bases agree in size.
-    A base is let go only if no input and no guard has one of its sizes.
+    Dynamo checks in Python, at every call, that those bases agree in size. One is let go if the program does not read
+    it, and no input and no guard has one of its sizes.
     """
-    context = torch._guards.TracingContext.try_get()
-    shapes: Any = context and context.fake_mode and context.fake_mode.shape_env
-    if not shapes or not all(is_plain(own.fake) or not isinstance(own.fake, Tensor) for own in shapes.tracked_fakes):
+    context: Any = torch._guards.TracingContext.try_get()
+    shapes = context and context.fake_mode and context.fake_mode.shape_env
+    if not shapes or not shapes.tracked_fakes:
+        return
+    if any(isinstance(own.fake, Tensor) and not is_plain(own.fake) for own in shapes.tracked_fakes):
         return  # a subclass has sizes inside it too
+    read = {guard.name for guard in context.guards_context.dynamo_guards}
 
     def is_base(tracked: Any) -> bool:
-        return isinstance(tracked.source, AttrSource) and tracked.source.member == "_base"
+        return tracked.source.name.endswith("._base") and tracked.source.name not in read
 
     guarded = {symbol for guard in shapes.guards for symbol in guard.expr.free_symbols}
     used = guarded.union(*(_symbols(tracked.fake) for tracked in shapes.tracked_fakes if not is_base(tracked)))
     shapes.tracked_fakes[:] = [
         tracked for tracked in shapes.tracked_fakes if not is_base(tracked) or _symbols(tracked.fake) & used
     ]
-    for tracked in shapes.tracked_fakes:
-        offset = tracked.fake.storage_offset() if is_plain(tracked.fake) else 0
-        symbol = offset.node._expr if isinstance(offset, torch.SymInt) else None
-        if symbol not in guarded and shapes.var_to_range.get(symbol) == ValueRanges(0, int_oo):
-            shapes.var_to_range[symbol] = ValueRanges.unknown_int()
 
 
 def _symbols(fake: Any) -> set[Any]:
