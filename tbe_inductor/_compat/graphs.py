@@ -86,7 +86,7 @@ def _forget_bases() -> None:
 def _symbols(fake: Any) -> set[Any]:
     """Of a number or of a tensor's layout, both as they were made and as they have been replaced since."""
     sizes = [*fake.shape, *fake.stride(), fake.storage_offset()] if is_plain(fake) else [fake]
-    nodes = [size.node for size in sizes if isinstance(size, torch.SymInt)]
+    nodes: list[Any] = [size.node for size in sizes if isinstance(size, torch.SymInt)]
     return {symbol for node in nodes for symbol in node._expr.free_symbols | node.expr.free_symbols}
 
 

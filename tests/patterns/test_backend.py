@@ -111,7 +111,7 @@ def test_explain_says_what_is_batched_and_why_the_rest_is_not(caplog):
         "  rows: its rows are computed in the graph",
         "  spare: no graph looks it up: this call does not use it, or uses it in code that runs eagerly",
     ]
-    assert report.updates["user"] == "tbe.optim.SGD, on the touched rows, in backward()"
+    assert report.updates["user"] == "tbe.optim.SGD, on the touched rows, in step()"
     assert 'inner.top: mode="max" is not supported' in caplog.text
 
 

@@ -8,9 +8,10 @@ from torch import nn
 from torch._inductor.utils import run_and_get_code
 
 import tbe_inductor as tbe
-from tbe_inductor import errors
+from tbe_inductor import errors, memory
 from tbe_inductor._compat import graphs
 
+from ..rig import slow
 from .twins import Rewritten, stock_tables
 
 
@@ -52,6 +53,34 @@ def test_ids_are_read_where_they_lie_and_errors_speak_of_them():
                 compiled(*batch)
 
 
+class Singles(nn.Module):
+    """One id in each bag, with every option that a row's sum has."""
+
+    def __init__(self):
+        super().__init__()
+        self.one, self.mean = nn.Embedding(9, 1, padding_idx=1), nn.EmbeddingBag(9, 20, mode="mean", padding_idx=2)
+        self.scaled = nn.EmbeddingBag(9, 3, mode="sum")
+        nn.init.normal_(self.one.weight), nn.init.normal_(self.mean.weight)
+
+    def forward(self, ids, weights):
+        return torch.cat(
+            [self.one(ids[:, 0]), self.mean(ids[:, 1:2]), self.scaled(ids[:, 2:], None, weights)], 1
+        ).relu()
+
+
+@pytest.mark.parametrize("cpp_wrapper", [False, slow(True)])
+@torch.no_grad()
+def test_single_ids_are_looked_up_tile_by_tile(cpp_wrapper):
+    model, ids, weights = Singles(), torch.randint(9, (1001, 3)), torch.randn(1001, 1)
+    compiled = torch.compile(model, backend="tbe", fullgraph=True, options={"cpp_wrapper": cpp_wrapper})
+    output, (code,) = run_and_get_code(compiled, ids, weights)
+    assert "visit_tiles" in code
+    torch.testing.assert_close(output, model(ids, weights))
+    ids[1000, 2] = 1 << 40
+    with pytest.raises(errors.IdError, match=r"\[1000\] is 1099511627776, but table 'scaled' has 9 rows"):
+        compiled(ids, weights)
+
+
 def test_an_error_in_a_joined_batch_counts_through_the_tables_own_ids(device):
     model, batch = Mixed().to(device), [tensor.to(device) for tensor in mixed_batch([3, 0, 5, 1, 2])]
     batch[1][2, 1] = -4
@@ -90,6 +119,15 @@ def test_tables_go_onto_huge_pages_and_other_inputs_do_not(monkeypatch, training
     with torch.set_grad_enabled(training):
         torch.compile(model, backend="tbe", fullgraph=True)(torch.tensor([1, 2]), torch.tensor([3, 4]))
     assert set(moved) == {table.weight for table in stock_tables(model)}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+def test_a_table_of_a_few_megabytes_is_moved_with_its_ends(monkeypatch):
+    table, advised = torch.ones(50_000, 16), []
+    monkeypatch.setattr(memory, "_advise", lambda start, length, _: advised.append(range(start, start + length)))
+    memory.gather_pages(table)
+    assert all(any(row.data_ptr() in pages for pages in advised) for row in table[:: 49_999 // 7])
+    assert all(pages.start % (2 << 20) == len(pages) % (2 << 20) == 0 for pages in advised)
 
 
 @pytest.mark.parametrize("skips", [True, False])

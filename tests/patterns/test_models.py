@@ -87,9 +87,9 @@ def test_a_fused_table_that_is_also_used_densely_trains_and_warns(fast_device, b
     model = Tied().to(fast_device)
     twin, ids = copy.deepcopy(model), torch.randint(9, (5, 4), device=fast_device)
     optimizers = tbe.optim.SGD(model, lr=0.1), torch.optim.SGD(twin.parameters(), lr=0.1)
-    with pytest.warns(tbe.SlowPathWarning, match="'table' gets a gradient of its own size"):
-        (torch.compile(model, backend=backend) if backend else model)(ids).sum().backward()
+    (torch.compile(model, backend=backend) if backend else model)(ids).sum().backward()
+    with pytest.warns(tbe.SlowPathWarning, match="'table'"):
+        optimizers[0].step()
     twin(ids).sum().backward()
-    for optimizer in optimizers:
-        optimizer.step()
+    optimizers[1].step()
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
