@@ -21,7 +21,7 @@ from ..spec import INDEX_DTYPES
 from .stock import LookUp, Options, embed, lookup_for, redirect
 
 _PLAIN_LOOKUP = Options(None, None, None, False, False)
-_GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
+_DATA: Any = Tensor.data
 
 
 class WatchedParameter(nn.Parameter):
@@ -35,7 +35,7 @@ class WatchedParameter(nn.Parameter):
             return repr(nn.Parameter(self.detach(), self.requires_grad))
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not all(issubclass(cls, own) or own is _Unmade for own in types):
             return NotImplemented
         with _compat.without_subclasses():
@@ -63,7 +63,7 @@ def _unwatch_for_whole_step(_: object) -> None:
 
 def unwatch(weight: Tensor) -> None:
     if type(weight) is WatchedParameter:
-        weight.__class__ = nn.Parameter
+        weight.__class__ = nn.Parameter  # type: ignore[assignment]
 
 
 class _Unmade(Tensor):
@@ -73,13 +73,13 @@ class _Unmade(Tensor):
     maker: "_Maker"
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with _compat.without_subclasses():
             return _call(function, args, kwargs or {})
 
     @classmethod
     @engine.only_inlined
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = _compat.map_leaves(cls, lambda own: own.maker.result().detach(), (args, kwargs or {}))
         return op(*args, **kwargs)
 
@@ -121,7 +121,7 @@ class _Postponed(torch.autograd.Function):
 
 def _call(function: Any, args: Any, kwargs: Any) -> Any:
     name = getattr(function, "__name__", "")
-    if name == "__get__" and type(args[0]) is WatchedParameter and function != _GET_DATA:
+    if name in ("__get__", "__set__") and type(args[0]) is WatchedParameter and function.__self__ is not _DATA:
         result = function(*args)
         return _noting(result, function.__self__, args) if getattr(result, "grad_fn", None) else result
     if torch.is_grad_enabled() and not engine.is_transformed() and not _compat.in_dual_level():
@@ -154,7 +154,7 @@ def _note_use(weight: Tensor, function: Any) -> None:
 
 def _lookup_for(weight: Tensor, options: Options, input: Any) -> LookUp | None:
     owner = owners.of(weight) if type(weight) is WatchedParameter else None
-    return owner and lookup_for(owner, owner.name, weight, options, input)
+    return lookup_for(owner, owner.name, weight, options, input) if owner else None
 
 
 def _look_up(function: Any, name: str, args: Any, kwargs: Any) -> Tensor | None:

@@ -37,13 +37,13 @@ class Model(nn.Module):
 def fused(in_backward):
     model = Model("cached")
     if in_backward:
-        return model, [tbe.optim.Adam([model.first, model.second], lr=0.1), tbe.optim.Adam(model.own, lr=0.1)]
-    return model, [tbe.optim.Adam(model, lr=0.1, in_backward=False)]
+        return model, [tbe.optim.Adam(own, 0.1, in_backward=True) for own in ([model.first, model.second], model.own)]
+    return model, [tbe.optim.Adam(model, lr=0.1)]
 
 
 def optimized():
     model = Model("device")
-    tbe.optim.Adam(model.own, lr=0.1, in_backward=False)
+    tbe.optim.Adam(model.own, lr=0.1)
     return model, [tbe.optimize(model, torch.optim.Adam(tbe.dense_parameters(model), lr=0.1))]
 
 
@@ -96,7 +96,7 @@ def test_an_interrupt_at_any_line(build, monkeypatch):
         train(*pair, 0, 1)
     interrupting(lambda: train(model, optimizers, 2, 3), lines.append)
     train(*twin, 2, 3)
-    applied = set()
+    applied, _ = set(), outcome(*twin)  # reading the state wakes its rows, which rounds them another way
     for turn, line in enumerate(dict.fromkeys(lines)):
         ids, before, visits = (turn % 6, (turn // 6) % 6), outcome(model, optimizers), itertools.count(1)
         last = lines.count(line)  # between two tables' launches, if it is a line of each
