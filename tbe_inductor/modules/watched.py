@@ -130,18 +130,25 @@ def _call(function: Any, args: Any, kwargs: Any) -> Any:
             return result
     is_write = name.endswith("_") and (not name.endswith("__") or name.startswith(("__i", "__set")))
     if is_write or name in ("detach", "__get__") or "out" in kwargs:
-        weights = [own for own in _compat.leaves((args, kwargs)) if type(own) is WatchedParameter]
+        weights = [own for own in _arguments(args, kwargs) if type(own) is WatchedParameter]
         for basis in penalty.bases_of(weights):
             if basis.undo is None:  # after a step, looking at `.data` must not cost a copy
                 basis.keep()
-    if any(type(own) is _Unmade for own in _compat.leaves((args, kwargs))):
+    if any(type(own) is _Unmade for own in _arguments(args, kwargs)):
         args, kwargs = _compat.map_leaves(_Unmade, lambda own: own.maker.result(), (args, kwargs))
     result = function(*args, **kwargs)
-    return _noting(result, function, (args, kwargs)) if getattr(result, "grad_fn", None) else result
+    return _noting(result, function, _arguments(args, kwargs)) if getattr(result, "grad_fn", None) else result
+
+
+def _arguments(args: Any, kwargs: Any) -> list[Any]:
+    """And what is in those that are lists, which is as deep as torch looks for a subclass."""
+    return [
+        own for given in (*args, *kwargs.values()) for own in (given if isinstance(given, list | tuple) else [given])
+    ]
 
 
 def _noting(result: Any, function: Any, arguments: Any) -> Any:
-    for own in _compat.leaves(arguments):
+    for own in arguments:
         if type(own) is WatchedParameter:
             _note_use(own, function)
     return result

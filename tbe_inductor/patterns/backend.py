@@ -13,7 +13,6 @@ from ..memory import gather_pages
 from ..ops import owners
 from . import nodes
 from .batching import batch_lookups
-from .indexing import find_fused
 
 _READ_ROWS = ("tbe_inductor::lookup", "embedding", "embedding_bag")
 
@@ -23,7 +22,6 @@ def backend(
 ) -> Callable[..., Any]:
     """Inductor, on a graph whose lookups are batched. That comes first, so Inductor's caches key on the result."""
     values = graphs.real_inputs(module, inputs)
-    find_fused(module, values)
     batch_lookups(module)
     pairs = zip(module.graph.find_nodes(op="placeholder"), values, strict=True)
     tables = {node: value for node, value in pairs if _is_table(node, value)}
