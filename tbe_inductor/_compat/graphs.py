@@ -1,10 +1,11 @@
 """The private APIs for reading and rewriting the graphs of Dynamo and of `torch.export`."""
 
 import copy
+import functools
 import importlib.metadata
 import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from torch._inductor.utils import is_using_cudagraph_partition as is_using_cudag
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.export import ExportedProgram
 from torch.utils._sympy.functions import FloorDiv as FloorDiv
+
+_HOOKS = re.compile(r"([LG]\[.*)\._(?:forward|backward)(?:_pre)?_hooks\b")
 
 
 def add_backend_entry_point(name: str, value: str) -> None:
@@ -33,23 +36,106 @@ def inductor(
 
     Dynamo reads each of those through three Python calls, which for a loop over many tables outweigh the lookup. It
     writes that code from the graph's inputs as a back end leaves them, unless it gave the back end a copy. A backward
-    graph could not do without them. Neither could a CUDA graph with no partitions, whose recording is chosen by them.
+    graph could not do without them. Neither could a CUDA graph with no partitions, whose recording is chosen by them,
+    nor output code with no size asserts, which reads no size off a tensor (2.14).
     """
     compile_graph = torch._TorchCompileInductorWrapper(mode, options, None)
     with config.patch(compile_graph.config):
-        is_recorded_whole = config.triton.cudagraphs and not config.graph_partition
+        needs_sizes = (config.triton.cudagraphs and not config.graph_partition) or not config.size_asserts
     placeholders, kept = module.graph.find_nodes(op="placeholder"), []
     may_train = torch.is_grad_enabled() or any(node.target is torch._C._set_grad_enabled for node in module.graph.nodes)
     for node in placeholders:
         source = getattr(node.meta.get("grapharg"), "source", None)
-        kept.append(may_train or is_recorded_whole or bool(node.users) or not isinstance(source, TensorPropertySource))
+        kept.append(may_train or needs_sizes or bool(node.users) or not isinstance(source, TensorPropertySource))
         if not kept[-1]:
             module.graph.erase_node(node)
     if all(kept):
         return compile_graph(module, list(inputs))
     module.recompile()
+    is_whole = not any(isinstance(value, FakeTensor) for value in inputs)  # and no part of one that was cut for DDP
     compiled = compile_graph(module, list(itertools.compress(inputs, kept)))
+    if is_whole:
+        _forget_bases()
     return lambda *args: compiled(*(itertools.compress(args, kept) if len(args) == len(kept) else args))
+
+
+def _forget_bases() -> None:
+    """Of the inputs that are views, as each table's ids are when they are cut from one tensor.
+
+    Dynamo checks in Python, at every call, that those bases agree in size. One is let go if the program does not read
+    it, and no input and no guard has one of its sizes.
+    """
+    context: Any = torch._guards.TracingContext.try_get()
+    shapes = context and context.fake_mode and context.fake_mode.shape_env
+    if not shapes or not shapes.tracked_fakes:
+        return
+    if any(isinstance(own.fake, Tensor) and not is_plain(own.fake) for own in shapes.tracked_fakes):
+        return  # a subclass has sizes inside it too
+    read = {guard.name for guard in context.guards_context.dynamo_guards}
+
+    def is_base(tracked: Any) -> bool:
+        return tracked.source.name.endswith("._base") and tracked.source.name not in read
+
+    guarded = {symbol for guard in shapes.guards for symbol in guard.expr.free_symbols}
+    used = guarded.union(*(_symbols(tracked.fake) for tracked in shapes.tracked_fakes if not is_base(tracked)))
+    shapes.tracked_fakes[:] = [
+        tracked for tracked in shapes.tracked_fakes if not is_base(tracked) or _symbols(tracked.fake) & used
+    ]
+
+
+def _symbols(fake: Any) -> set[Any]:
+    """Of a number or of a tensor's layout, both as they were made and as they have been replaced since."""
+    sizes = [*fake.shape, *fake.stride(), fake.storage_offset()] if is_plain(fake) else [fake]
+    nodes: list[Any] = [size.node for size in sizes if isinstance(size, torch.SymInt)]
+    return {symbol for node in nodes for symbol in node._expr.free_symbols | node.expr.free_symbols}
+
+
+def skip_hook_guards(weights: Iterable[fx.Node]) -> None:
+    """Has Dynamo guard the modules of these Parameters against new hooks as it does stock ones: by default, not at all.
+
+    It traces all of the call of a module that has a `forward` of its own, and so checks its four dicts of hooks.
+    """
+    context = torch._guards.TracingContext.try_get()
+    if context is None or not torch._dynamo.config.skip_nnmodule_hook_guards:
+        return
+    sources = (getattr(weight.meta.get("grapharg"), "source", None) for weight in weights)
+    modules = {source.name.rpartition("._parameters[")[0] for source in sources if source}
+    guards = context.guards_context.dynamo_guards.inner
+    found = {guard: match for guard in guards if (match := _HOOKS.search(guard.name))}
+    hooked = {match[1] for guard, match in found.items() if match[0] != guard.name}  # a guard reaches into the dict
+    modules -= hooked
+    for guard, match in found.items():
+        if match[1] in modules:
+            guards.discard(guard)
+
+
+def real_inputs(module: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
+    """The program's own tensors. A part of a graph that was cut for DDP is compiled with fake ones."""
+    sources = (node.meta.get("grapharg") for node in module.graph.find_nodes(op="placeholder"))
+    return [
+        source.example if source and isinstance(value, FakeTensor) else value
+        for source, value in zip(sources, inputs, strict=True)
+    ]
+
+
+@functools.cache
+def spare_from_ddp_cuts(is_spared: Callable[[Any], object]) -> None:
+    """Keeps some Parameters from counting towards the buckets at whose ends Dynamo cuts a graph under DDP.
+
+    It looks for `_ddp_ignored` on their fake tensors (2.14), to which nothing copies that.
+    """
+    from torch._dynamo.backends.distributed import DDPOptimizer
+
+    cut = DDPOptimizer.compile_fn
+
+    @functools.wraps(cut)
+    def compile_fn(self: Any, module: fx.GraphModule, inputs: list[Any], **options: Any) -> Any:
+        for node, value in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
+            if is_spared(value):
+                node.meta["example_value"]._ddp_ignored = True
+        return cut(self, module, inputs, **options)
+
+    DDPOptimizer.compile_fn = compile_fn  # type: ignore[method-assign, assignment]
 
 
 def reset_inductor() -> None:
