@@ -159,7 +159,21 @@ def _sharded() -> str:
 
 
 def _keyed() -> str:
-    return ""
+    run, rows = stored("keyed"), []
+    for task, mode in {"lookup in `eval()`": "eval", "step": "step"}.items():
+        for name in ("kaggle", "zipf"):
+            rows.append([f"A {task} on `{name}`, over a static table's time", _times(run[name][f"{mode}_ratio"])])
+    rows += [
+        [
+            "A step with a tenth new ids: the time of TorchRec's managed collisions over ours",
+            _times(run["churn"]["speedup"]),
+        ],
+        ["That step with ten times the rows and ids, over its time", _times(run["ten_times"]["ratio"])],
+        ["Bytes for each id of a full table, beyond rows and state", _number(run["memory"]["bytes_per_id_when_full"])],
+        ["Making a delta after 1% of the rows changed, in reads of the table", _number(run["delta"]["reads"])],
+        ["That delta's size, as a share of the table", f"{run['delta']['share']:.1%}"],
+    ]
+    return _table(["", "Measured"], rows)
 
 
 TABLES: dict[str, Callable[[], str]] = {

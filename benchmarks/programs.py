@@ -24,7 +24,7 @@ _CRITEO = [min(rows, 500_000) for rows in STANDARD["kaggle"].rows]
 _RATE, _PENALTY = 1e-3, 1e-5
 
 
-def _tables(rows: Sequence[int], dim: int, sparse: bool = False) -> nn.ModuleList:
+def _tables(rows: Sequence[int], dim: int, sparse: bool = False) -> Any:
     return nn.ModuleList(
         nn.Embedding(count, dim, sparse=sparse, _weight=torch.randn(count, dim) / 100) for count in rows
     )

@@ -1,5 +1,6 @@
 """Points a message at the program's own line, and not at one of ours or of torch's."""
 
+import inspect
 import os
 import traceback
 import warnings
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-_LIBRARIES = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__))
+_LIBRARIES = tuple(f"{Path(file).parent}{os.sep}" for file in (inspect.getfile(torch), __file__))
 
 
 def _in_program() -> tuple[int, traceback.FrameSummary]:

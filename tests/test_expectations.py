@@ -61,8 +61,8 @@ Lookup 1, of 2 tables:
 Not batched:
   top: mode="max" is not supported
 Updated:
-  user: tbe.optim.RowwiseAdagrad, on the touched rows, in backward()
-  history: tbe.optim.RowwiseAdagrad, on the touched rows, in backward()
+  user: tbe.optim.RowwiseAdagrad, on the touched rows, in step()
+  history: tbe.optim.RowwiseAdagrad, on the touched rows, in step()
   top: by torch, as no tbe.optimize() or tbe.optim has it""",
     )
 

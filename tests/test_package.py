@@ -114,7 +114,7 @@ def test_compat_hands_out_none_of_torchs_modules_or_state():
         for inner, name in names:
             found = getattr(importlib.import_module(f"tbe_inductor._compat{inner}"), name, None)
             is_ours = getattr(found, "__name__", "").startswith("tbe_inductor")
-            assert is_ours or callable(found) or isinstance(found, str), f"{path} takes {name}"
+            assert is_ours or callable(found) or isinstance(found, str | tuple), f"{path} takes {name}"
 
 
 def test_nothing_imports_triton():

@@ -168,6 +168,11 @@ def add_to_cache_keys(name: str, value: str) -> None:
         config.unsafe_marked_cacheable_functions = {**config.unsafe_marked_cacheable_functions, name: value}
 
 
+def save_as_its_class(module: torch.nn.Module, *args: Any) -> None:
+    """For an instance's own `_save_to_state_dict`."""
+    type(module)._save_to_state_dict(module, *args)
+
+
 def count_as_plain(cls: type) -> None:
     """For a subclass of ours that lets our own ops pass."""
     _PLAIN_TYPES.add(cls)

@@ -167,7 +167,7 @@ class _Lookups:
     def save(self, *args: Any) -> None:
         module = self.module()
         bounds.synchronise(module.parameters(recurse=False))
-        type(module)._save_to_state_dict(module, *args)
+        _compat.save_as_its_class(module, *args)
 
     def note(self, weight: Tensor | None) -> None:
         self.weight = type(None) if weight is None else weakref.ref(weight)

@@ -15,7 +15,7 @@ from ..runtime.launcher import launcher_for
 from ..spec import INDEX_DTYPES, MAX_IDS, FeatureSpec, Spec, TableSpec, dtype_name
 from . import autograd, library, reference
 
-_unsafe_view = torch.ops.aten._unsafe_view.default
+_unsafe_view = torch.ops.aten._unsafe_view
 
 
 def _eager_pack(ids: Sequence[Tensor], *rest: Any) -> list[Tensor]:

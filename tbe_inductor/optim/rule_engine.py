@@ -197,7 +197,7 @@ class RuleEngine(Engine):
         if (self._steps < 16 or self._steps % 1009 == 0) and not self._has_warned_of_zeros:
             self._warn_if_unused(due, given)
         self._steps += 1
-        self.launch(due, given, self._values(groups) if hypers is None else hypers, commit)
+        self.launch(due, given, self._hyperparameters(groups) if hypers is None else hypers, commit)
         self.upkeep.add_to(commit, due)
         if grads is None:
             commit.calls.append(self._dropping([weights[number] for number in due]))
@@ -305,7 +305,7 @@ class RuleEngine(Engine):
     def _shapes(self, groups: Sequence[Group]) -> list[settings.Shape]:
         return [settings.read(group, self.attributes["_options"]).shape for group in groups]
 
-    def _values(self, groups: Sequence[Group]) -> tuple[float, ...]:
+    def _hyperparameters(self, groups: Sequence[Group]) -> tuple[float, ...]:
         return sum((settings.read(group, self.attributes["_options"]).values for group in groups), ())
 
     def _dropping(self, weights: Sequence[Tensor]) -> Callable[[], Any]:

@@ -18,9 +18,9 @@ class Prepared:
     """
 
     def __init__(self, values: object, tensors: Sequence[Tensor]) -> None:
-        self._values, self._addresses = values, list(map(_data_ptr, tensors))
+        self._settings, self._addresses = values, list(map(_data_ptr, tensors))
         self._are_alike = _compat.tensor_guard(tensors)
 
     def fits(self, values: object, tensors: Sequence[Any]) -> bool:
-        is_alike = values == self._values and len(tensors) == len(self._addresses) and self._are_alike(*tensors)
+        is_alike = values == self._settings and len(tensors) == len(self._addresses) and self._are_alike(*tensors)
         return is_alike and list(map(_data_ptr, tensors)) == self._addresses

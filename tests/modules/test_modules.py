@@ -100,7 +100,7 @@ def test_tables_start_uniform_from_torchs_seed_and_are_the_whole_state():
 
 def test_a_table_may_be_named_like_a_dict_method(compiled):
     bags = tbe.EmbeddingBags([tbe.Table(3, 12, name=name) for name in ("items", "values", "type", "it's \\ é")])
-    tbe.optim.SGD(bags, lr=1.0)
+    tbe.optim.SGD(bags, lr=1.0, in_backward=True)
     before = snapshot(bags)
     (torch.compile(bags, fullgraph=True) if compiled else bags)(torch.full((4,), 2), torch.arange(5)).sum().backward()
     assert_same_bits(bags.tables["values"].weight[2], before[1][2] - 1)

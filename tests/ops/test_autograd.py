@@ -66,6 +66,7 @@ def test_feature_requires_grad_silences_only_the_per_sample_weights(device, comp
     expected = oracle.weight_grad(found, as_numpy(grad).ravel(), len(call.indices))
     expected[call.offsets[2] : call.offsets[5 if batch_sizes else 4]] = 0
     output.backward(grad)
+    rig.optimizer.step()
     assert_close(call.weights.grad, expected)
     rig.pending = [(found, as_numpy(grad).ravel())]
     rig.expect_update()
@@ -120,7 +121,7 @@ def test_tangents_that_enter_a_compiled_graph_raise():
 
 
 def test_an_update_inside_forward_ad_raises_rather_than_leave_a_stale_tangent():
-    rig = Rig().attach()
+    rig = Rig().attach(in_backward=True)
     before, call = snapshot(rig.module), rig.draw(weighted=True)
     with forward_ad.dual_level():
         call.weights = forward_ad.make_dual(call.weights, torch.ones_like(call.weights))

@@ -35,7 +35,7 @@ class Recorder(TorchDispatchMode):
         if op is auto_functionalize.auto_functionalized_v2:
             return self.around(functools.partial(auto_functionalize.auto_functionalized_v2_dense, **kwargs))(*args)
         if op.namespace == "tbe_inductor":
-            self.calls[op] = args, kwargs
+            self.calls[op] = args
         return op(*args, **kwargs or {})
 
 
@@ -67,6 +67,9 @@ def record_every_op():
 
     with recorder:
         rig.run(rig.draw(B=2, longest=2, weighted=True)).square().sum().backward()
+        keyed = tbe.Embeddings([tbe.Table(50, 12, keys=tbe.Keys())])
+        with torch.no_grad():
+            keyed(ids), keyed.eval()(ids)
     step()
     with torch._dynamo.config.patch(trace_autograd_ops=True):
         torch.compile(step, backend=backend, fullgraph=True)()
@@ -82,16 +85,17 @@ def record_every_op():
         ops.penalty.default: (weight, 2, True),
         ops.check_ids.default: (torch.tensor(False), [ids], spec),
         ops.add_held.default: (weight.detach(), weight.detach() + 1),
+        ops.admit_ids_of_ranks.default: recorder.calls[ops.admit_ids.default],
         ops.open_caches.default: (cached._spec_text, cached.table_weights(), torch.device("cpu"), True),
     }
-    return recorder.calls | {op: (args, {}) for op, args in by_hand.items()}, optimizer
+    return recorder.calls | by_hand, optimizer
 
 
 def test_every_op_passes_opcheck():
     calls, _optimizer = record_every_op()  # which `update` names
     assert {op.name() for op in calls} == library.library._op_defs
     for op, args in calls.items():
-        assert set(torch.library.opcheck(op, *args).values()) == {"SUCCESS"}
+        assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize("batch_sizes", [None, [[2, 1], [0, 3], [2, 2]]], ids=["fixed", "ragged"])
@@ -102,7 +106,7 @@ def test_the_ops_with_kernels_pass_opcheck_in_both_back_ends(device, batch_sizes
     assert {op.name().split("::")[1] for op in recorder.calls} == {"lookup", "weight_grad", "table_grads"}
     rig.module.zero_grad()
     for op, args in recorder.calls.items():
-        assert set(torch.library.opcheck(op, *args).values()) == {"SUCCESS"}
+        assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
 
 
 def test_the_unpooled_lookup_passes_opcheck(device):
@@ -110,7 +114,7 @@ def test_the_unpooled_lookup_passes_opcheck(device):
     with Recorder() as recorder:
         rig.run(rig.draw(shortest=1))
     ((op, args),) = recorder.calls.items()
-    assert set(torch.library.opcheck(op, *args).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
 
 
 def test_a_spec_of_a_later_format_is_refused():

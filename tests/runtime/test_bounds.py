@@ -75,7 +75,7 @@ def test_lenient_modes_read_zero_rows_and_train_no_other(device, compiled, bound
 
 
 def test_ids_that_are_overwritten_behind_autograd_change_nothing():
-    rig = Rig().attach()
+    rig = Rig().attach(in_backward=True)
     before, call = snapshot(rig.module, rig.optimizer), rig.call(IDS, LENGTHS)
     output = rig.run(call)
     call.indices.numpy()[-1] = 10**9
@@ -93,7 +93,7 @@ def late_device(triton_device, monkeypatch):
 
 @pytest.mark.parametrize("asker", ["check", "module state", "optimizer state", "next call"])
 def test_a_gpu_skips_the_update_and_raises_later(late_device, asker):
-    rig = Rig(late_device).attach("Adam")
+    rig = Rig(late_device).attach("Adam", in_backward=True)
     before, good = snapshot(rig.module, rig.optimizer), rig.call(IDS, LENGTHS)
     rig.run(rig.call([*IDS[:-1], 99], LENGTHS)).sum().backward()
     assert_same_bits(snapshot(rig.module, rig.optimizer), before)
@@ -109,7 +109,7 @@ def test_a_gpu_skips_the_update_and_raises_later(late_device, asker):
 
 
 def test_a_gpu_skips_a_merged_update_when_one_call_ends_short(late_device):
-    rig = Rig(late_device).attach()
+    rig = Rig(late_device).attach(in_backward=True)
     before, short = snapshot(rig.module, rig.optimizer), rig.call(IDS, [2, 1, 1, 2, 0, 1])
     (rig.run(rig.call(IDS, LENGTHS)).sum() + rig.run(short).sum()).backward()
     assert_same_bits(snapshot(rig.module, rig.optimizer), before)

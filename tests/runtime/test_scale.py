@@ -19,7 +19,7 @@ def test_a_table_of_more_than_2_to_the_31_elements(device, monkeypatch):
     monkeypatch.setattr(tbe.modules.EmbeddingTable, "reset_parameters", lambda self: None)
     for rows, dim in ((2**27 + 9, 16), (2**31 + 9, 1)):
         bags = tbe.EmbeddingBags([tbe.Table(rows, dim, dtype=torch.float16)], device=device)
-        tbe.optim.SGD(bags, lr=0.5)
+        tbe.optim.SGD(bags, lr=0.5, in_backward=True)
         ids, weight = torch.tensor([rows - 1, 8, rows - 1], device=device), bags.table_weights()[0].detach()
         weight[rows - 1], weight[8] = 3, 5
         output = bags(ids, torch.tensor([0, 1, 3], device=device))
@@ -44,7 +44,7 @@ def test_the_widest_rows(device):
 @pytest.mark.parametrize("repeated", [False, True], ids=["one long bag", "one hot id"])
 def test_a_million_ids(fast_device, repeated):
     N, bags = 10**6, tbe.EmbeddingBags([tbe.Table(1000, 12)], device=fast_device)
-    tbe.optim.SGD(bags, lr=1.0)
+    tbe.optim.SGD(bags, lr=1.0, in_backward=True)
     weight = bags.table_weights()[0].detach().random_(4)  # small integers, whose sums are exact
     ids = torch.full((N,), 7) if repeated else torch.randint(1000, (N,))
     ids, offsets = ids.to(fast_device), torch.arange(0, N + 1, 100 if repeated else N, device=fast_device)
@@ -85,6 +85,7 @@ def train_hot_rows(device, threads, B, longest):
     try:
         output = rig.run(call)
         output.backward(torch.randn_like(output))
+        rig.optimizer.step()
     finally:
         torch.set_num_threads(default)
     return [output, call.weights.grad, *snapshot(rig.module, rig.optimizer)]
@@ -171,6 +172,6 @@ def test_no_tensor_of_a_step_is_as_large_as_a_table():
     calls = rig.draw(), rig.draw()
     with Largest():
         sum(rig.run(call).sum() for call in calls).backward()
-        rig.optimizer.clip_grad_norm_(1.0)
+        torch.nn.utils.clip_grad_norm_(rig.module.parameters(), 1.0)
         rig.optimizer.step()
     assert 0 < Largest.size < 1000

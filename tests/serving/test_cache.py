@@ -212,7 +212,7 @@ def trained():
         lambda module: next(torch.nn.Sequential(module).parameters()),
         lambda module: torch.export.export(module, (torch.arange(3), torch.arange(4))).state_dict["tables.a.weight"],
         lambda module: copy.deepcopy(module).tables["a"].weight,
-        lambda module: copy.deepcopy(module.tables["a"].owner.optimizer).param_groups[0]["params"][0],
+        lambda module: copy.deepcopy(module.tables["a"].optimizer).param_groups[0]["params"][0],
         lambda module: module.double().float().tables["a"].weight,
         lambda module: tbe.quantize(module, "fp32").table_weights()[0],
     ],

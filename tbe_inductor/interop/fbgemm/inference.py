@@ -207,7 +207,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(Attributes, CacheMethods, nn.Modul
                 stored = _ids(table, rows, len(table.weight))
                 updates.append((table, stored, _unpadded(table, values, len(rows), self._padding())))
         for table, stored, values in updates:
-            table._overwrite(stored, values)
+            table.overwrite(stored, values)
 
     def embedding_inplace_update_internal(
         self, update_table_indices: Sequence[int], update_row_indices: Sequence[int], update_weights: Tensor
@@ -226,7 +226,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(Attributes, CacheMethods, nn.Modul
             values = update_weights[starts[mine, None] + torch.arange(table.spec.row_bytes)].to(rows.device)
             updates.append((table, rows[rows < len(table.weight)], values[rows < len(table.weight)]))
         for table, stored, values in updates:
-            table._overwrite(stored, values)
+            table.overwrite(stored, values)
 
     def get_feature_num_per_table(self) -> list[int]:
         return list(map(len, self.feature_names_per_table or ()))
