@@ -106,9 +106,9 @@ ShapeError:
 
 def test_a_printed_rule():
     optimizer = tbe.optim.RowwiseAdagrad(tbe.EmbeddingBags([tbe.Table(9, 4)]))
-    ((_, _, rule, _),) = optimizer._tables.current_row_types()
+    (row_type,) = optimizer._tbe.kernels("triton")[0].values()
     assert_expected_inline(
-        "\n".join(TritonPrinter(rule).per_row()),
+        "\n".join(TritonPrinter(row_type.rule).per_row()),
         """\
 weight = old_rows.to(REAL)
 grad = gradient

@@ -161,5 +161,7 @@ def map_ids(
 # `indexes` has one for each table that `keys` gives keys. A saved program finds arguments by name, so the names stay.
 ARGUMENTS = "(..., Tensor[] weights, Tensor[] indexes, str keys) -> Tensor"
 read_op = library.define_batched(f"map_ids{ARGUMENTS}", functools.partial(map_eagerly, admits=False), fake_map)
+# Its schema declares no write, as functionalisation would copy the tables for it. Its lowering marks them instead, and
+# a graph may repeat it, since between two steps a second call changes nothing.
 admit_op = library.define_batched(f"admit_ids{ARGUMENTS}", functools.partial(map_eagerly, admits=True), fake_map)
 torch.fx.node.has_side_effect(admit_op)

@@ -29,7 +29,7 @@ def full():
 
 def optimized():
     rig = Rig(tables=[tbe.Table(9, 16)])
-    tbe.optimize(rig.module, torch.optim.Adam(rig.module.parameters()))
+    rig.module.optimizer = tbe.optimize(rig.module, torch.optim.Adam(rig.module.parameters()))
     return rig.module, rig.draw()
 
 
