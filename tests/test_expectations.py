@@ -127,7 +127,7 @@ t19 = t18 * t8
 t20 = weight - t19""",
     )
     assert_expected_inline(
-        "\n".join(CppPrinter(rule).per_row()),
+        "\n".join(CppPrinter(row_type.rule).per_row()),
         """\
 const Vec state_sum = Vec(*sum_state);
 const Vec t10 = row_sum<D>([&](int column, int lanes) {

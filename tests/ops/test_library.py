@@ -80,13 +80,14 @@ def record_every_op():
     # These are traced through, or made by a lowering.
     ops, weight = torch.ops.tbe_inductor, torch.randn(5, 12, requires_grad=True)
     spec = single_spec(TableSpec("t", 5, 12, "sum", None), True, torch.float32)
+    hosted = tbe.EmbeddingBags([tbe.Table(5, 12, placement="host")])  # a cache's record has addresses, which differ
     by_hand = {
         ops.stock_lookup.default: (ids, None, None, False, spec, weight),
         ops.penalty.default: (weight, 2, True),
         ops.check_ids.default: (torch.tensor(False), [ids], spec),
         ops.add_held.default: (weight.detach(), weight.detach() + 1),
         ops.admit_ids_of_ranks.default: recorder.calls[ops.admit_ids.default],
-        ops.open_caches.default: (cached._spec_text, cached.table_weights(), torch.device("cpu"), True),
+        ops.open_caches.default: (hosted._spec_text, hosted.table_weights(), torch.device("cpu"), True),
     }
     return recorder.calls | by_hand, optimizer
 

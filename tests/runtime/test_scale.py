@@ -104,7 +104,7 @@ def test_a_batch_that_is_split_over_threads_matches_the_oracle(fast_device):
 
 
 def test_a_thread_with_a_small_stack_trains():
-    rig = Rig(tables=[tbe.Table(2000, 12), tbe.Table(5, 3, pooling="mean")]).attach()
+    rig = Rig(tables=[tbe.Table(2000, 12), tbe.Table(5, 3, pooling="mean")]).attach(in_backward=True)
     rig.train(rig.draw())  # compiles
     call, default = rig.draw(B=2, shortest=4200, longest=4200), threading.stack_size(128 << 10)
     try:
