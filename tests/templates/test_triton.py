@@ -43,7 +43,7 @@ def test_runs_that_are_short_long_and_across_chunks(triton_device):
     """In sorted order they start and end both on and off the edges of chunks, which are 64 ids."""
     counts = torch.tensor([1, 16, 17, 30, 64, 130, 0, 20, 106, 2])
     ids = torch.arange(10).repeat_interleave(counts)[torch.randperm(386)]
-    rig = Rig(triton_device, tables=[tbe.Table(10, 4)]).attach("SGD", lr=1.0)
+    rig = Rig(triton_device, tables=[tbe.Table(10, 4)]).attach("SGD", lr=1.0, in_backward=True)
     weight = rig.module.table_weights()[0].detach().zero_()
     grad = torch.randint(-9, 10, (193, 4)).float()  # whose sums are exact in any order
     rig.run(rig.call(ids, [2] * 193)).backward(grad.to(triton_device))
