@@ -23,7 +23,13 @@ class Accumulator:
 
 Seat = TableBinding
 
-for _name in ("ownership", "accumulation"):
+
+def __getattr__(name: str) -> Any:
+    """The built-in optimizers."""
+    return getattr(sys.modules[f"{__package__}.optim._builtin"] if name[0].isupper() else object(), name)
+
+
+for _name in ("ownership", "accumulation", "builtin"):
     sys.modules[f"{__package__}.optim.{_name}"] = sys.modules[__name__]
 
 

@@ -38,20 +38,22 @@ def apply_delta(model: nn.Module, delta: Mapping[str, Tensor], *, grace: float =
     model = unwrapped(model)
     position, tables, others = opened(delta)
     with _lock, torch.inference_mode():  # the only mode that can write to a tensor that was loaded in it
-        if not _is_due(position, vars(model).get(_PLACE, _Place).last):
+        if not _is_due(position, vars(model).get(_PLACE, _Place)):
             return False
         uninterruptible(_commit)(model, position, _writes(model, tables, others, bool(position.is_full), grace))
     return True
 
 
-def _is_due(position: Position, last: tuple[int, int] | None) -> bool:
-    advice = "or start again from the stream's next(full=True)"
+def _is_due(position: Position, place: Any) -> bool:
+    advice, last = "or start again from the stream's next(full=True)", place.last
+    if position.number <= place.had.get(position.stream, -1):
+        return False
     if last is not None and last[0] == position.stream:
         if position.number > last[1] + 1 and not position.is_full:
             raise refusal(
                 f"it is number {position.number}, and the model needs {last[1] + 1}. Apply that first, {advice}"
             )
-        return position.number > last[1]
+        return True
     if not position.is_full:
         had = "has had no delta since it was made or loaded" if last is None else "follows another stream"
         raise refusal(f"the model {had}. Apply this stream's deltas from the first, {advice}")
@@ -67,16 +69,17 @@ def _commit(model: nn.Module, position: Position, writes: list[Write]) -> None:
     place.last = None  # if a write fails all the same, only a full delta can follow
     for write in writes:
         write()
-    place.last = position.stream, position.number
+    place.last, place.had = (position.stream, position.number), {**place.had, position.stream: position.number}
 
 
 class _Place:
     """A model's last delta, which loading a state dict makes it forget. Pickles name this class."""
 
     last: tuple[int, int] | None = None
+    had: Mapping[int, int] = {}  # the last number of each stream, so that a late copy of an old one changes nothing
 
     def __call__(self, *_: object) -> None:
-        self.last = None
+        self.last, self.had = None, {}
 
 
 def _writes(
@@ -126,6 +129,8 @@ def _overwrite(table: Any, rows: Rows) -> Write:
 
 
 def _exchange(name: str, table: Keyed, rows: Rows, is_full: bool, grace: float) -> Write:
+    if table.training and not isinstance(table, QuantizedTable):
+        raise refusal(f"table {name!r} is in train() mode, where it admits ids of its own. Call eval() on the copy")
     index = table.id_index()
     removed, is_known = rows.removed, index.find(rows.ids) >= 0
     if is_full:

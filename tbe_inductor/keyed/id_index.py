@@ -24,8 +24,8 @@ class IdIndex:
     """On a GPU, reading any of it waits for the device."""
 
     def __init__(self, words: Tensor, layout: Layout) -> None:
-        self.words, self.layout = words, layout
-        _, _, self.ids, *halves, slots = words.split(layout.lengths)
+        self.words, self.layout = words.data, layout  # so that only others' writes change its version
+        _, _, self.ids, *halves, slots = self.words.split(layout.lengths)
         self.uses, self.seen, self.free, self.sketch = (section.view(torch.int32) for section in halves)
         self.slots = slots.view(-1, 2)
 

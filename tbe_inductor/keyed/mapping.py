@@ -21,7 +21,7 @@ from ..errors import FullTableWarning, ShapeError
 from ..launch import Address
 from ..launch.id_map import Layout, MapPlan
 from ..meta import Batch
-from ..ops import library
+from ..ops import library, vmap
 from ..runtime import bounds, loader, lookups
 from ..runtime.launcher import launcher_for
 from ..runtime.prepared import Prepared
@@ -131,10 +131,11 @@ def warn_if_full(names: Sequence[str], indexes: Sequence[Tensor]) -> None:
     for name, index in zip(names, indexes, strict=True):
         if index[FIELDS["refused"]] and not index[FIELDS["warned"]]:
             with torch.inference_mode():
-                index[FIELDS["warned"]] = 1
+                index.data[FIELDS["warned"]] = 1
             warnings.warn(
-                f"Table {name!r} is full, so it has refused new ids, which read as zeros. Give it more rows, or let "
-                "its keys evict. Its stats() count the refusals; it will not warn again.",
+                f"Table {name!r} is full, so it has refused new ids, which read as zeros. Give it more rows. It makes "
+                "room only in an optimizer's step, and only if its keys evict. Its stats() count the refusals; it will "
+                "not warn again.",
                 FullTableWarning,
                 stacklevel=2,
             )
@@ -161,7 +162,6 @@ def map_ids(
 # `indexes` has one for each table that `keys` gives keys. A saved program finds arguments by name, so the names stay.
 ARGUMENTS = "(..., Tensor[] weights, Tensor[] indexes, str keys) -> Tensor"
 read_op = library.define_batched(f"map_ids{ARGUMENTS}", functools.partial(map_eagerly, admits=False), fake_map)
-# Its schema declares no write, as functionalisation would copy the tables for it. Its lowering marks them instead, and
-# a graph may repeat it, since between two steps a second call changes nothing.
 admit_op = library.define_batched(f"admit_ids{ARGUMENTS}", functools.partial(map_eagerly, admits=True), fake_map)
 torch.fx.node.has_side_effect(admit_op)
+vmap.loop_over(read_op, admit_op)

@@ -44,7 +44,7 @@ def checked(name: str, weight: Tensor, state: Mapping[str, Any], prefix: str) ->
     if stored.dim() == 2 and len(stored) > count and _are_within(found["places"], len(stored)):
         stored = found["weight"] = stored.detach()[found["places"].long()]  # `keep_vars=True` gives all of it
     if count > len(weight):
-        refuse(f"has room for {len(weight)} ids, but the state dict holds {count}. Give it more rows")
+        refuse(f"room for {len(weight)} ids, but the state dict holds {count}. Give it more rows")
     if (stored.dtype == torch.uint8) != (weight.dtype == torch.uint8):
         refuse("only one of it and the state dict is quantised")
     expected = {key: (dtype, (count,)) for key, dtype in _BY_ID.items()}

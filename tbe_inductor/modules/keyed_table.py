@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _compat
-from ..errors import ArgumentTypeError, CheckpointError, ConfigError
+from ..errors import ArgumentTypeError, CheckpointError, ConfigError, UsageError
 from ..keyed import mapping, reserve, saving
 from ..keyed.id_index import IdIndex, new_index
 from ..launch.id_map import Layout
@@ -40,6 +40,23 @@ class Keyed(PlacedTable):
     def _start(self, keys: Keys, seed: int) -> None:
         self.keys, self._first_seed, self._layout = keys, seed, Layout.of(len(self.weight), keys)
         self.register_buffer("index", new_index(self._layout, seed, self.weight.device), persistent=False)
+        self._note_index()
+
+    def _note_index(self) -> None:
+        self._noted = id(self.index), 0 if self.index.is_inference() else _compat.version(self.index)
+
+    def refuse_if_overwritten(self) -> None:
+        """Code that copies or averages a model's tensors by position does not know that rows change hands."""
+        index, (noted, version) = _compat.own_buffers(self)["index"], self._noted
+        if id(index) == noted and not index.is_inference() and _compat.version(index) != version:
+            raise UsageError(
+                f"The index of table {self.name!r} was overwritten, as AveragedModel does, so its rows may be those of "
+                "other ids. Copy a table with keys by load_state_dict() or a delta, and leave it out of any average."
+            )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._note_index()
 
     def ids(self) -> Tensor:
         """The ids that have a row, in ascending order."""
@@ -55,7 +72,7 @@ class Keyed(PlacedTable):
         rows = index.find(ids.flatten()).unique()
         index.unlink(rows := rows[rows >= 0])
         if not self.training or not self.weight.is_floating_point():
-            _vacated.setdefault(self, []).append((time.monotonic(), rows))
+            _vacated.setdefault(self, []).extend([(time.monotonic(), rows)] * bool(len(rows)))
 
     def stats(self) -> dict[str, int]:
         """How many `rows` have an id, and how many ids were `admitted`, `evicted` and, at each sighting, `refused`."""
@@ -109,6 +126,8 @@ class Keyed(PlacedTable):
             self.index = new_index(self._layout, self._first_seed, self.index.device)
         elif self.index is not index:  # `to_empty()` leaves garbage, and `type()` converts integers too
             self.index = index.to(self.index.device)
+        if self.index is not index:
+            self._note_index()
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -138,6 +157,7 @@ class Keyed(PlacedTable):
             self.weight = nn.Parameter(weight, self.weight.requires_grad) if is_float else weight
             self._start(self.keys, self._first_seed)
         self._tell_followers()
+        self._note_index()
         return saving.restore(self.id_index(), self.weight, stored)
 
 

@@ -211,7 +211,7 @@ def _is_sooner_in_torch(owner: Owner, weight: Tensor, options: Options, input: T
     if options.sparse:
         is_cheap = options.mode is None or input.numel() * weight.shape[-1] < owners.FEW_ELEMENTS
         return is_cheap and not owners.fuses_small()
-    return not owner.touched_only and owners.is_small(weight)
+    return not owner.touched_only and owners.is_tiny(weight)
 
 
 def redirect(lookup_for: Callable[..., "LookUp | None"], function: Any, args: Any, kwargs: Any) -> Tensor | None:

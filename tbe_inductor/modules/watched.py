@@ -22,6 +22,7 @@ from .stock import LookUp, Options, embed, lookup_for, redirect
 
 _PLAIN_LOOKUP = Options(None, None, None, False, False)
 _DATA: Any = Tensor.data
+_PATIENCE = 20  # dense steps between two tries, as a program may change what it does
 
 
 class WatchedParameter(nn.Parameter):
@@ -52,7 +53,12 @@ _watched: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 def watch(weight: Tensor, owner: owners.Owner) -> None:
     engine.before_compiling(_unwatch_for_whole_step)
-    weight.__class__, owner.was_watched, _watched[weight] = WatchedParameter, True, None
+    weight.__class__, _watched[weight] = WatchedParameter, None
+    owner.until_watch, owner.other_use = _PATIENCE, ""
+
+
+def is_watched(weight: Tensor) -> bool:
+    return type(weight) is WatchedParameter
 
 
 def _unwatch_for_whole_step(_: object) -> None:

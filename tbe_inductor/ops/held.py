@@ -248,6 +248,14 @@ def ordinary(grad: Tensor) -> Tensor:
     return grad.ordinary("") if isinstance(grad, HeldGradient) else grad
 
 
+def around(grad: Tensor) -> Tensor:
+    """A held gradient that stands for this dense one, until it is zeroed."""
+    if isinstance(grad, HeldGradient):
+        return grad
+    table = TableSpec("", grad.shape[0], grad.shape[1], "sum", None)
+    return HeldGradient(Content(table, False, full=grad, cause=OTHER_USE), grad.dtype, grad.device)
+
+
 def gradients_of(grads: Iterable[tuple[int, TableSpec, torch.device, Tensor]]) -> list[PendingGradient]:
     """What an update takes, from each table's number, description, lookups' device, and gradient of any kind."""
     parts: list[tuple[int, Part]] = []

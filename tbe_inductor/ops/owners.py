@@ -20,7 +20,10 @@ HELD = "held"
 TERMS = "terms"  # held, and never summed ahead of the update, whose `max_gradient` clamps each term
 UNOWNED = "unowned"  # refused: it has keys, and no step would evict from it
 
-FUSE_IT = "Use tbe.optimize(model, optimizer) with SGD, Adagrad, Adam, AdamW or RMSprop, or a tbe.optim optimizer."
+FUSE_IT = (
+    "Once the table is in the model, call tbe.optimize(model) and train with SGD, Adagrad, Adam, AdamW or RMSprop, or "
+    "construct a tbe.optim optimizer."
+)
 
 FEW_ELEMENTS = 1 << 17
 _fuse_small = environment_reader("TBE_FUSE_SMALL")
@@ -38,7 +41,7 @@ class Owner:
     touched_only: bool = False
     cause: str = ""  # of a gradient as large as the table
     other_use: str = ""  # of its weight, in the program's words, once one has been seen
-    was_watched: bool = False
+    until_watch: float = 0  # dense steps, before its weight is watched for a use that can be kept small
     gains_by_watch: bool = False
     module: Callable[[], Any] = types.NoneType  # a weak reference to its first
     hook: Callable[[Tensor], None] | None = None  # to be called when a backward has given it a gradient
@@ -87,7 +90,7 @@ def takes_penalties(weight: Tensor) -> bool:
     return is_exact and weight.dtype == torch.float32 and weight.is_contiguous()
 
 
-def is_small(weight: Tensor) -> bool:
+def is_tiny(weight: Tensor) -> bool:
     """Whether torch steps all its rows in the time that our Python takes for one table."""
     return weight.numel() < FEW_ELEMENTS and not fuses_small()
 

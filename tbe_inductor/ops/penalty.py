@@ -1,5 +1,6 @@
 """A penalty on a whole table: the sum of its squares or of its absolute values. Its gradient is held as one number."""
 
+import contextlib
 import weakref
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -10,7 +11,11 @@ from torch import Tensor
 from .. import _compat
 from ..errors import UsageError
 
-_BLOCK, _CACHED = 4096, 1 << 18  # elements
+_BLOCK, _CACHED, _SAMPLE = 4096, 1 << 18, 256  # elements
+LOST = (
+    "A table or its optimizer's state was changed in place after a penalty on the table was taken, so the penalty's "
+    "gradient is lost. Call `weight.grad = weight.grad + 0` before that change, or pass the table's module in exclude=."
+)
 
 _bases: weakref.WeakValueDictionary[tuple[int, int], "Basis"] = weakref.WeakValueDictionary()
 
@@ -22,6 +27,7 @@ class Basis:
         self.weight, self.version = weight, _compat.version(weight)
         self.undo: Callable[[], Tensor] | None = None  # gives the rows as they were before the step that used them
         self.copy: Tensor | None = None
+        self.sample = sample_of(weight)
 
     @staticmethod
     def of(weight: Tensor) -> "Basis":
@@ -40,18 +46,27 @@ class Basis:
         if self.undo is not None:
             self.copy, self.undo = self.undo(), None
         if self.copy is None and not self.is_current:
-            raise UsageError(
-                "A table was changed in place after a penalty on it was taken, so the penalty's gradient is lost. Read "
-                "the gradient before that, as `weight.grad + 0`, or pass the table's module in exclude=."
-            )
+            raise UsageError(LOST)
         return self.weight if self.copy is None else self.copy
+
+    def check(self) -> None:
+        """Looks for a write through an alias, which torch does not count. On a GPU that would be a wait."""
+        if self.weight.is_cpu and self.is_current and not self.sample.equal(sample_of(self.weight)):
+            raise UsageError(LOST)
 
     def keep(self) -> None:
         """The table is about to change."""
         if self.undo is not None:
-            self.rows()
+            with contextlib.suppress(UsageError):  # which is for whoever reads the gradient
+                self.rows()
         elif self.is_current:
             self.copy = self.weight.clone()
+
+
+def sample_of(tensor: Tensor) -> Tensor:
+    """The bits of some elements from all over a contiguous float32 tensor."""
+    flat = tensor.detach().view(-1)
+    return flat[:: len(flat) // _SAMPLE | 1].clone().view(torch.int32)
 
 
 def has_bases() -> bool:

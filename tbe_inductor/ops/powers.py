@@ -108,6 +108,7 @@ _CALLS: dict[str, Callable[..., Power | None]] = {
     "norm": _norm,
     "linalg_vector_norm": _norm,
     "linalg_norm": _matrix_norm,
+    "linalg_matrix_norm": _matrix_norm,
 }
 
 

@@ -25,5 +25,9 @@ def _entries(arg: Any, dim: Any, count: int) -> list[Any]:
     return [arg] * count
 
 
-for _op in (library.lookup, stock.stock_lookup):
-    torch.library.register_vmap(_op, functools.partial(_loop, _op), lib=library.library)
+def loop_over(*ops: Any) -> None:
+    for op in ops:
+        torch.library.register_vmap(op, functools.partial(_loop, op), lib=library.library)
+
+
+loop_over(library.lookup, stock.stock_lookup)

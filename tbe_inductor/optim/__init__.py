@@ -1,6 +1,6 @@
-"""Optimizers that are fused into the lookup's backward, and update only the rows that it touched."""
+"""Optimizers for tables, which update only the rows that were looked up, in one fused kernel."""
 
-from .builtin import LAMB, LARS, SGD, Adagrad, Adam, PartialRowwiseAdam, PartialRowwiseLAMB, RowwiseAdagrad
+from ._builtin import LAMB, LARS, SGD, Adagrad, Adam, PartialRowwiseAdam, PartialRowwiseLAMB, RowwiseAdagrad
 from .fused import FusedOptimizer
 
 __all__ = [

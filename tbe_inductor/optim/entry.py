@@ -62,7 +62,7 @@ def optimize(
         holds_tables |= is_stepped
         owner = _own(tied, "" if is_fused or not is_stepped else optimized.unfused(inner))
         owner.touched_only = rows == "touched" if is_stepped else owner.touched_only
-        if is_stepped and not owner.text and not owners.is_small(next(module_of(tied[0]).parameters())):
+        if is_stepped and not owner.text and not owners.is_tiny(next(module_of(tied[0]).parameters())):
             causes[owner.name] = owner.cause
     if inner is not None and (rules or (is_fused and found)):
         tables = optimized.take(inner)
@@ -145,7 +145,7 @@ def _describe(table: AnyTable) -> str:
         isinstance(table, StockTable)
         and not owner.touched_only
         and not table.module.sparse
-        and owners.is_small(table.weight)
+        and owners.is_tiny(table.weight)
     ):
         return "by torch, as it is too small to gain, unless its lookup is compiled"
     places = ((own, group) for own in optimized.engines() for group in own.groups if own.formula)

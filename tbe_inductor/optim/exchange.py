@@ -72,7 +72,7 @@ def _is_ours(weight: Tensor) -> bool:
     return (
         (owner := owners.of(weight)) is not None
         and not owner.is_rule
-        and (owner.touched_only or owner.is_keyed or not owners.is_small(weight))
+        and (owner.touched_only or owner.is_keyed or not owners.is_tiny(weight))
     )
 
 

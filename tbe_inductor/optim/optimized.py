@@ -171,4 +171,4 @@ def unfused(optimizer: object) -> str:
 def _gains(weight: torch.Tensor, has_closure: bool) -> bool:
     """Whether it would, as a table. A dense gradient may yet be made small."""
     grad = weight.grad
-    return has_closure if grad is None else held.is_small(grad) or not owners.is_small(weight)
+    return has_closure if grad is None else held.is_small(grad) or not owners.is_tiny(weight)

@@ -8,6 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _compat
+from .._compat import engine
+from ..errors import UsageError
 from ..ops import held, penalty
 from ..runtime.commit import Commit
 from .engine import Grads, Group, Seat
@@ -29,6 +32,7 @@ def admit(tables: TorchTables, wanted: list[int], grads: Grads) -> list[int]:
     parameters, stale = tables.parameters(), set[int]()
     for number in found:
         basis = _of(grads[number])[0].basis
+        basis.check()
         if tables.touched_only or not basis.is_current or basis.weight.data_ptr() != parameters[number].data_ptr():
             grads[number].ordinary("it was changed or stepped since a penalty on it was taken")
             stale.add(number)
@@ -66,8 +70,25 @@ def keep_bases(tables: TorchTables, due: Sequence[int], grads: Grads, groups: Se
         formula = tables.formula_of(group, is_penalised=True)
         factors = [own._replace(basis=None) for own in _of(grad)]  # type: ignore[arg-type]
         step = formula, list(map(float, formula.numbers(group))), grad.with_parts(grad.content.parts), factors
-        undo = functools.partial(_undo, tables.seats[number], *step)
-        commit.calls.append(functools.partial(setattr, basis, "undo", undo))
+        commit.afterwards.append(functools.partial(_note_step, basis, tables.seats[number], step))
+
+
+def _note_step(basis: penalty.Basis, seat: Seat, step: tuple[Any, ...]) -> None:
+    def undo() -> Tensor:
+        if not _marks(seat).equal(marks) or not (is_traced or _compat.version(weight) == version):
+            raise UsageError(penalty.LOST)
+        return _undo(seat, *step)
+
+    is_traced = engine.traces_backward()  # a graph counts its write only as it ends
+    weight = basis.weight  # and not `basis`, which would be a cycle
+    marks, version, basis.undo = _marks(seat), _compat.version(weight), undo
+
+
+def _marks(seat: Seat) -> Tensor:
+    """They change with nearly any write to a table or to its state."""
+    target: Any = seat.target
+    with _compat.without_subclasses():
+        return torch.cat([penalty.sample_of(own) for own in (target.weight, *target.state) if own.dim() == 2])
 
 
 def _undo(seat: Seat, formula: Formula, numbers: list[float], rows: Any, factors: Sequence[penalty.Penalty]) -> Tensor:

@@ -11,10 +11,11 @@ from ..ops.owners import Owner
 
 _CURES = {
     "is also used by": (
-        "Looking rows up and summing squares or absolute values keep it small. If the model needs every row, as a tied "
-        "output layer does, nothing is lost against torch: pass the module in exclude= to silence this."
+        "Indexing by a tensor of ids keeps it small, and so does a penalty that is spelt as `(w ** 2).sum()`, "
+        "`w.abs().sum()` or `w.norm()`. If the model needs every row, as a tied output layer does, nothing is lost "
+        "against torch: pass the module in exclude= to silence this."
     ),
-    held.OTHER_USE: "create_graph=True, compiled autograd and DDP with a communication hook make it large too.",
+    held.OTHER_USE: "Other causes are create_graph=True, compiled autograd, and DDP with a communication hook.",
     "on its gradient": "Clipping, scaling, zeroing and norms keep it small.",
     "a hook": "Put the hook on the module's output instead.",
 }

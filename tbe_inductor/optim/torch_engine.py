@@ -69,7 +69,7 @@ class TorchEngine(TorchTables):
         commit.calls += [companion.step for companion in others]
         if rest or not self.formula:
             self._add_torchs_step(rest, given, groups, commit)
-        self.upkeep.add_to(commit, [*due, *rest])
+        self.upkeep.add_to(commit, [*due, *rest], given)
 
         penalties.keep_bases(self, due, given, groups, commit)
         apply = uninterruptible(commit.apply) if others else commit.apply
@@ -103,9 +103,10 @@ class TorchEngine(TorchTables):
         for number in tables:
             weight, owner = parameters[number], self.owners[number]
             cause = self.left.get(number) or held.dense_cause(grads[number])
-            if not cause or (owners.is_small(weight) and not self.touched_only):
+            if not cause or (owners.is_tiny(weight) and not self.touched_only):
                 continue
-            can_watch = not owner.was_watched and not is_traced and not self.touched_only
+            owner.until_watch -= 1
+            can_watch = owner.until_watch < 0 and not is_traced and not self.touched_only
             if cause == held.OTHER_USE and can_watch and not _compat.has_gradient_hooks(weight):
                 watched.watch(weight, owner)
                 continue
@@ -117,8 +118,11 @@ class TorchEngine(TorchTables):
     def _add_torchs_step(self, rest: Sequence[int], grads: Grads, groups: Sequence[Group], commit: Commit) -> None:
         optimizer, parameters = self.optimizer, self.parameters()
         for number in rest:
-            if isinstance(grads[number], held.HeldGradient) and parameters[number].grad is grads[number]:
-                parameters[number].grad = held.ordinary(grads[number])
+            weight, grad = parameters[number], grads[number]
+            if weight.grad is grad and (isinstance(grad, held.HeldGradient) or watched.is_watched(weight)):
+                # It is held again after the step, or zeroing it in place would leave it dense for good.
+                weight.grad = held.ordinary(grad)
+                commit.afterwards.append(functools.partial(_hold_again, weight, grad))
         step = _compat.without_hooks(type(optimizer).step)
         if not self.formula:  # it may keep anything on itself. By then its companions' tables have no gradients.
             commit.calls.append(functools.partial(step, optimizer))
@@ -239,6 +243,11 @@ def with_groups(optimizer: torch.optim.Optimizer, groups: Sequence[Group]) -> to
     twin = object.__new__(type(optimizer))
     vars(twin).update(vars(optimizer).copy(), param_groups=groups)
     return twin
+
+
+def _hold_again(weight: Tensor, grad: Tensor) -> None:
+    if weight.grad is held.ordinary(grad) and not grad.is_sparse and not grad.requires_grad:
+        weight.grad = held.around(grad)
 
 
 def _as_grad(given: Tensor, weight: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from .. import _compat
 from ..errors import UsageError
 from ..launch.id_map import Kept, UpkeepPlan
 from ..modules.keyed_table import Keyed
-from ..ops import owners
+from ..ops import held, owners
 from ..runtime.commit import Commit
 from ..runtime.launcher import launcher_for
 from ..runtime.prepared import Prepared
@@ -30,6 +30,7 @@ class Upkeep:
         self.engine, self.is_rule = weakref.proxy(engine), is_rule
         self.keys: dict[int, Keys] = {}  # by the tables' numbers
         self.buffers: dict[int, dict[str, Any]] = {}  # of their modules, in which `.to()` may replace the index
+        self._stepped: dict[int, dict[int, Any]] = {}  # the lookups in each table's last step, weakly and by their ids
         self._plans: dict[tuple[int, ...], tuple[Prepared, list[UpkeepPlan]]] = {}
 
     def find_tables(self) -> list[tuple[int, Any]]:
@@ -90,9 +91,27 @@ class Upkeep:
         """For a traced step: a table's keys, and the first value of each state."""
         return (dataclasses.astuple(self.keys[number]), self._first_values()) if number in self.keys else None
 
-    def add_to(self, commit: Commit, stepped: Iterable[int]) -> None:
+    def add_to(self, commit: Commit, stepped: Iterable[int], grads: Sequence[Any] = ()) -> None:
+        """`grads` are by number, where the optimizer leaves them in place after its step."""
         if self.keys and (due := tuple(number for number in stepped if number in self.keys)):
+            if grads:
+                self._refuse_stepped({number: grads[number] for number in due}, commit)
             commit.afterwards.append(functools.partial(self._run, due))
+
+    def _refuse_stepped(self, grads: Mapping[int, Any], commit: Commit) -> None:
+        """A gradient names rows, and a step may have given those to other ids."""
+        marks = {
+            n: {id(own): weakref.ref(own) for own in ([p.call for p in g.content.parts] if held.is_small(g) else ())}
+            for n, g in grads.items()
+        }
+        for number, own in marks.items():
+            if any(key in own and mark() is not None for key, mark in self._stepped.get(number, {}).items()):
+                raise UsageError(
+                    f"Table {owners.of(self.engine.parameters()[number]).name!r} has keys, and a gradient that has "  # type: ignore[union-attr]
+                    "been stepped already, whose rows may now be other ids'. Call zero_grad() after each step. "
+                    "Nothing was changed."
+                )
+        commit.calls.append(functools.partial(self._stepped.update, marks))
 
     def _first_values(self) -> dict[str, float]:
         first = 0 if self.is_rule else self.engine.attributes["defaults"].get("initial_accumulator_value")

@@ -1,5 +1,6 @@
 """Finds the lookups that go round a fused table's module, and its penalties, so that its gradient stays held."""
 
+import math
 import operator
 import re
 from collections.abc import Sequence
@@ -28,7 +29,7 @@ def find_fused(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
             if owners.takes_penalties(value):
                 _take_penalties(weight, Power(weight, tuple(value.shape)))
             if others := [user for user in weight.users if _is_other_use(user)]:
-                owner.other_use, owner.was_watched = owner.other_use or _describe(others[0]), True
+                owner.other_use, owner.until_watch = owner.other_use or _describe(others[0]), math.inf
             module.recompile()
 
 

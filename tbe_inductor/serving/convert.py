@@ -168,11 +168,12 @@ def _convert(source: Source, keep: Tensor | None, progress: tqdm) -> QuantizedTa
             stored, worst = stored + len(ids), max(worst, float(error.abs().max()))
             errors, norms = errors + float(error.norm()) ** 2, norms + float(values.norm()) ** 2
         progress.update(weight[part].nbytes)
-    after = sum(buffer.nbytes for buffer in table.buffers())
+    before, after = weight.nbytes, sum(buffer.nbytes for buffer in table.buffers())
     if index is not None and isinstance(table, Keyed):
         table.id_index().link(index.ids[index.taken()], torch.arange(stored, device=table.device))
         after = after * stored // len(table.weight)  # the rest takes no memory
-    table.loss = Loss(weight.nbytes, after, stored, worst, (errors / norms) ** 0.5 if norms else 0.0)
+        before += after - table.weight[:stored].nbytes  # the float table has an index too
+    table.loss = Loss(before, after, stored, worst, (errors / norms) ** 0.5 if norms else 0.0)
     if named.format.startswith("fp") and table.loss.relative_error > _MOST_ROUNDING:
         warnings.warn(
             f"Table {named.name!r} has a relative error of {table.loss.relative_error:.2f} as {named.format}, whose "

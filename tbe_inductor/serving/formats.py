@@ -17,7 +17,8 @@ def check_range(table: TableSpec, values: Tensor, ids: Tensor) -> None:
         row, column = (~fits).nonzero()[0].tolist()
         raise QuantizationError(
             f"Row {int(ids[row])} of table {table.name!r} has {float(values[row, column])} in column {column}, but "
-            f"{table.format} takes finite values up to ±{limit:g}. Repair the row, or prune it with keep=."
+            f"{table.format} takes finite values up to ±{limit:g}. Repair the row, or leave it out: by keep=, or "
+            "in a table with keys by remove()."
         )
 
 

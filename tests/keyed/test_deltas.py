@@ -200,3 +200,15 @@ def test_the_first_format_still_applies():
     for delta in stored["deltas"]:
         assert tbe.apply_delta(served, delta, grace=0)
     torch.testing.assert_close(served(IDS), stored["output"])
+
+
+def test_a_late_copy_of_an_earlier_streams_delta_changes_nothing():
+    (model, step), served = trained(), Model()
+    old = tbe.DeltaStream(model).next()
+    with pytest.raises(errors.CheckpointError, match=r"Call eval\(\)"):
+        tbe.apply_delta(served, old)
+    assert tbe.apply_delta(served.eval(), old)
+    step(0)
+    assert tbe.apply_delta(served, tbe.DeltaStream(model).next())
+    assert not tbe.apply_delta(served, old)
+    assert_same_bits(served(IDS), model.eval()(IDS))

@@ -376,3 +376,34 @@ def test_weight_decay_reaches_a_row_that_has_had_no_gradient(device):
     rig.oracle.see([2])
     rig.step([1])
     torch.testing.assert_close(read(rig.module, [2]), rig.oracle.look_up([2]).detach(), rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("use_buffers", [False, True])
+def test_an_average_by_position_is_refused(use_buffers):
+    module, ids = embeddings(), torch.tensor([7, 9])
+    average = torch.optim.swa_utils.AveragedModel(module, use_buffers=use_buffers).eval()
+    module(ids)
+    average.update_parameters(module)
+    with pytest.raises(errors.UsageError, match="index of table 'user' was overwritten"):
+        average(ids)
+    average.module.load_state_dict(module.state_dict())
+    assert_same_bits(average(ids), module(ids))
+
+
+def test_a_gradient_that_has_been_stepped_is_refused():
+    module = embeddings(ttl=1)
+    optimizer = tbe.optimize(module, torch.optim.SGD(module.parameters()))
+    module(torch.tensor([1])).sum().backward()
+    optimizer.step()
+    module(ids := torch.tensor([2])).sum().backward()
+    before = module(ids).detach()
+    with pytest.raises(errors.UsageError, match="stepped already"):
+        optimizer.step()
+    assert_same_bits(module(ids).detach(), before)
+
+
+def test_vmap():
+    module, ids = embeddings(), torch.tensor([[5, -3], [2**40, 5]])
+    with torch.no_grad():
+        assert_same_bits(torch.vmap(module)(ids), module(ids))
+        assert_same_bits(torch.vmap(module.eval())(ids + 1), torch.zeros(2, 2, DIM))

@@ -90,3 +90,9 @@ def test_a_bad_option_is_refused_and_the_old_optimizer_stays(name, options, erro
         getattr(tbe.optim, name)(rig.module, **options)
     assert isinstance(caught.value, errors.Error)
     rig.train(rig.draw())
+
+
+def test_no_public_optimizer_has_the_name_of_one_of_torchs():
+    """PyKEEN cannot be imported if one has."""
+    for cls in tbe.optim.FusedOptimizer.__subclasses__():
+        assert not hasattr(torch.optim, cls.__name__) or "._" in cls.__module__ or "tbe_" not in cls.__module__

@@ -164,3 +164,29 @@ def test_a_watched_weight_is_copied_saved_and_released_as_a_parameter():
     assert repr(model.item.weight) == repr((twin := copy.deepcopy(model)).item.weight)
     tbe.release(model)
     assert type(model.item.weight) is type(twin.item.weight) is nn.Parameter
+
+
+@pytest.mark.parametrize("spelling", ["norm", "indexed"])
+def test_a_gradient_that_is_zeroed_in_place_becomes_small(spelling):
+    def program(model, optimizer, line):
+        for step in range(4):
+            optimizer.zero_grad(set_to_none=False)
+            (model(draw(step)) + SPELLINGS[spelling](model.item.weight)).backward()
+            assert is_small(model.item.weight.grad) == (line and step > 0)
+            optimizer.step()
+
+    both(program)
+
+
+@pytest.mark.parametrize("is_after_step", [False, True])
+def test_a_gradient_that_an_uncounted_write_has_spoilt_is_refused(is_after_step):
+    model = Model()
+    optimizer, alias = tbe.optimize(model, OPTIMIZERS["Adam"](model.parameters())), model.item.weight.data
+    loop(SPELLINGS["norm"])(model, optimizer, True)
+    if not is_after_step:
+        optimizer.zero_grad()
+        model.item.weight.norm().backward()
+    before = alias.mul_(0.9).clone()
+    with pytest.raises(tbe.errors.UsageError, match="the penalty's gradient is lost"):
+        model.item.weight.grad + 0 if is_after_step else optimizer.step()
+    assert torch.equal(alias, before)

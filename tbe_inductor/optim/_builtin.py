@@ -1,4 +1,7 @@
-"""The built-in optimizers. Each is written as a user's own would be, and takes `FusedOptimizer`'s options too."""
+"""The built-in optimizers. Each is written as a user's own would be, and takes `FusedOptimizer`'s options too.
+
+This module is private, because class-resolver, and so PyKEEN, refuses two public optimizers that have the same name.
+"""
 
 from collections.abc import Iterable, Sequence
 from types import SimpleNamespace as Values
