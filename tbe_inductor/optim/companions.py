@@ -55,8 +55,10 @@ def unpickle(leader: TorchEngine, _version: int, companions: Sequence[Any], rate
 
 
 def _share_state(leader: TorchEngine) -> None:
-    for companion in leader.companions:
-        leader.attributes["state"].update(companion.state)
+    """Not before the first step: a distributed checkpoint has torch make its own state only if there is none at all."""
+    steps = (state["step"] for companion in leader.companions for state in companion.state.values())
+    if leader.attributes["state"] or any(step.is_meta or step for step in steps):
+        leader.share_state()
 
 
 def add_state(optimizer: Any, state_dict: dict[str, Any]) -> None:

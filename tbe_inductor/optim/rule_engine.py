@@ -324,7 +324,8 @@ class RuleEngine(Engine):
                     f"Table {self._owners[number].name!r} got a gradient from outside its lookup, where its cached "
                     'rows are not seen. Use placement="host" or "device" for a table that is also used densely.'
                 )
-        self.note_dense({number: cause for number in due if (cause := held.dense_cause(grads[number]))}, _BY_ROWS)
+        if any(group["lr"] for group in self._current_groups()):  # a distributed checkpoint steps zeros at a rate of 0
+            self.note_dense({number: cause for number in due if (cause := held.dense_cause(grads[number]))}, _BY_ROWS)
 
     def _warn_if_unused(self, due: Sequence[int], grads: Grads) -> None:
         """AOTAutograd makes zeros of the gradient of an output that is not used, and leaves no trace of that.

@@ -33,6 +33,11 @@ class TorchEngine(TorchTables):
         self.is_zeroed = False  # by the graph that is being traced
         self.formulas: list[Formula] = []  # of each group, in a traced step
 
+    def share_state(self) -> None:
+        """Shows the companions' state as the optimizer's own."""
+        for companion in self.companions:
+            self.attributes["state"].update(companion.state)
+
     # An eager step.
 
     def _step(self, grads: Grads | None, hypers: Tensor | None) -> None:
@@ -42,6 +47,7 @@ class TorchEngine(TorchTables):
         if distributed.is_running():
             refuse_fsdp((owner.name, owner.module()) for owner in map(owners.of, parameters) if owner)
         self.is_zeroed = False
+        self.share_state()
         if hypers is not None and hypers.is_cpu:
             rows = hypers.view(len(groups), -1).tolist()
             groups = list(map(self.formula.with_numbers, groups, rows))
@@ -190,6 +196,7 @@ class TorchEngine(TorchTables):
     def plan_trace(self, graded: Sequence[int]) -> tuple[list[int], list[int]]:
         parameters, positions = self.parameters(), self.positions()
         self.formulas = list(map(self.formula_of, self.groups))
+        self.share_state()
         self.refresh(self.groups, graded)
         self.note_dense({number: cause for number in graded if (cause := self.left.get(number))})
         others = [number for number in graded if number not in self.seats]

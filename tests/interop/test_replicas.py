@@ -153,6 +153,28 @@ def test_an_optimizer_resumes_through_distributed_checkpoint(tmp_path, way):
     assert_same_bits(train(*resumed), train(*saved))
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_keeps_the_state_of_a_rule_that_torchs_optimizer_steps(tmp_path):
+    def start():
+        tbe.optim.RowwiseAdagrad(model := Model(), lr=0.5)
+        return model, tbe.optimize(model, torch.optim.Adam(tbe.dense_parameters(model)))
+
+    def take_a_step(model, optimizer):
+        optimizer.zero_grad()
+        model(torch.tensor([1, 2, 1])).square().backward()
+        optimizer.step()
+        return model.state_dict()
+
+    def state(*pair):
+        return dict(zip(("model_state_dict", "optim_state_dict"), get_state_dict(*pair), strict=True))
+
+    take_a_step(*(saved := start()))
+    dcp.save(state(*saved), checkpoint_id=tmp_path)
+    dcp.load(stored := copy.deepcopy(state(*(resumed := start()))), checkpoint_id=tmp_path)
+    set_state_dict(*resumed, **stored)
+    assert_same_bits(take_a_step(*resumed), take_a_step(*saved))
+
+
 def test_another_optimizers_distributed_state_is_refused_whole():
     bags, optimizer = build()
     before, (weights, state) = train(bags, optimizer), get_state_dict(*build(cls=tbe.optim.Adam))

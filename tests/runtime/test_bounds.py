@@ -1,3 +1,4 @@
+import contextlib
 import warnings
 
 import pytest
@@ -106,6 +107,23 @@ def test_a_gpu_skips_the_update_and_raises_later(late_device, asker):
     with pytest.raises(errors.IdError, match=r"indices\[7\] is 99"):
         ask()
     rig.train(good)
+
+
+@pytest.mark.parametrize("make", [torch.optim.Adam, torch.optim.AdamW])
+def test_a_gpus_bad_batch_moves_no_row_by_momentum_and_is_not_counted(late_device, make):
+    results = []
+    for batches in ([IDS, [*IDS[:-1], 99], IDS[::-1]], [IDS, IDS[::-1]]):
+        torch.manual_seed(0)
+        table = torch.nn.Embedding(23, 12, device=late_device)
+        optimizer = tbe.optimize(table, make(table.parameters(), lr=0.1))
+        for ids in batches:
+            optimizer.zero_grad()
+            table(torch.tensor(ids, device=late_device)).sum().backward()
+            optimizer.step()
+            with pytest.raises(errors.IdError) if 99 in ids else contextlib.nullcontext():
+                tbe.check(table)
+        results.append((table.weight, optimizer.state_dict()["state"]))
+    assert_same_bits(*results)
 
 
 def test_a_gpu_skips_a_merged_update_when_one_call_ends_short(late_device):
