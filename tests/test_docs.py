@@ -49,6 +49,7 @@ def namespace(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, script.__name__, script)
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("EXPECTTEST_ACCEPT", raising=False)
+    monkeypatch.delenv("TBE_FUSE_SMALL")
     dynamo = torch._dynamo.config
     with mock.patch.dict(os.environ), dynamo.patch(trace_autograd_ops=False, compiled_autograd=False):
         yield vars(script)

@@ -222,7 +222,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(Attributes, CacheMethods, nn.Modul
         starts, numbers, updates = strides.cumsum(0) - strides, torch.tensor(update_table_indices), []
         for number in set(update_table_indices):
             table, mine = self._table(number), numbers == number
-            rows = table._stored_rows(_ids(table, torch.tensor(update_row_indices)[mine], table.spec.rows))
+            rows = table.stored_rows(_ids(table, torch.tensor(update_row_indices)[mine], table.spec.rows))
             values = update_weights[starts[mine, None] + torch.arange(table.spec.row_bytes)].to(rows.device)
             updates.append((table, rows[rows < len(table.weight)], values[rows < len(table.weight)]))
         for table, stored, values in updates:
