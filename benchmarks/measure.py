@@ -1,9 +1,11 @@
 """Clocks and gauges."""
 
+import concurrent.futures
 import contextlib
 import ctypes
 import datetime
 import json
+import multiprocessing
 import os
 import platform
 import re
@@ -86,6 +88,12 @@ def with_caches_in(folder: str, module: str, *arguments: str) -> float:
     """The number that `python -m module` prints, when it keeps all that it compiles in `folder`."""
     caches = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TMPDIR"), folder)
     return float(subprocess.check_output([sys.executable, "-m", module, *arguments], env={**os.environ, **caches}))
+
+
+def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
+    """What ran before would change the cost of allocating, and torch never releases the tables of a package."""
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
 
 
 def save(path: Path | None, device: torch.device, results: dict[str, Any]) -> None:

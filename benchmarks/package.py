@@ -1,10 +1,8 @@
 """Times AOT packages: of whole models against stock PyTorch's, and of a lookup alone. Also measures their memory."""
 
 import argparse
-import concurrent.futures
 import dataclasses
 import functools
-import multiprocessing
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -152,12 +150,6 @@ def memory_of(stage: str, gigabytes: float, path: Path) -> int | None:
     return peak
 
 
-def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
-    """Torch never releases the tables that a package was given, and a process that has compiled has grown already."""
-    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *args).result()
-
-
 def timed(name: str, workload: Workload, args: argparse.Namespace, path: Path) -> list[dict[str, Any]]:
     torch.set_num_threads(args.threads)
     return compare(name, workload, args.rounds, path)
@@ -173,14 +165,16 @@ def main() -> None:
         if args.models:
             print(f"{'':<11}{'B':>6}{'stock':>10}{'float':>10}{'int8':>10}{'float':>10}{'int8':>10}", flush=True)
         for name in args.models:
-            results["models"] += in_new_process(compare_model, name, args, path)
+            results["models"] += measure.in_new_process(compare_model, name, args, path)
         if workloads:
             columns = f"{'package':>10}{'compiled':>10}{'nn loop':>10}{'on compiled':>13}{'on loop':>10}"
             print(f"{'':<9}{'B':>6}{columns}", flush=True)
         for name, workload in workloads.items():
-            results["results"] += in_new_process(timed, name, workload, args, path)
+            results["results"] += measure.in_new_process(timed, name, workload, args, path)
         if args.gigabytes:
-            peaks = {stage: in_new_process(memory_of, stage, args.gigabytes, path) for stage in ("build", "load")}
+            peaks = {
+                stage: measure.in_new_process(memory_of, stage, args.gigabytes, path) for stage in ("build", "load")
+            }
             results["memory"] = {"gigabytes": args.gigabytes, "package_bytes": path.stat().st_size, "peak_bytes": peaks}
             print(
                 f"\nWith a table of {args.gigabytes:g} GB left out, the package is {path.stat().st_size / 1e6:.1f} MB"

@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import functools
-import gc
 import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -136,7 +135,8 @@ def verify(ours: Trainer, stock: Trainer) -> None:
             raise SystemExit("The program with tbe.optimize() gives other numbers than the program without.")
 
 
-def compare(program: Program, device: torch.device, steps: int, seconds: float) -> dict[str, Any]:
+def compare(name: str, device: torch.device, steps: int, seconds: float) -> dict[str, Any]:
+    program = PROGRAMS[name]
     ours, stock = Trainer(program, True, device), Trainer(program, False, device)
     verify(ours, stock)
     for _ in range(steps * program.ages):
@@ -158,10 +158,9 @@ def main() -> None:
     print(f"{measure.hardware(args.device)}; torch {torch.__version__}")
     results = {}
     for name in (name for name in PROGRAMS if args.only in name):
-        own = results[name] = compare(PROGRAMS[name], args.device, args.steps, args.seconds)
+        own = results[name] = measure.in_new_process(compare, name, args.device, args.steps, args.seconds)
         details = ", ".join(f"{key} {time:.2f} ms" for key, time in own["milliseconds"].items())
         print(f"{name}: {own['speedup']:.2f}x  ({details})", flush=True)
-        gc.collect()
     measure.save(args.json, args.device, {"programs": results})
 
 
