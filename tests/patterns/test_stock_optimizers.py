@@ -248,7 +248,7 @@ def test_a_warm_cache_serves_no_graph_of_another_optimizer():
         for name in sys.argv[1:]:
             if name != "none":
                 import tbe_inductor
-                getattr(tbe_inductor.optim, name)(model, lr=0.5)
+                getattr(tbe_inductor.optim, name)(model, lr=0.5, in_backward=True)
             torch.compiler.reset()
             torch.compile(run, backend="tbe")(torch.tensor([1, 1])).sum().backward()
             print(model[1].weight[1, 0].item(), model[1].weight.grad is None)

@@ -18,6 +18,8 @@ from ..rig import Rig
 def step(rig, **options):
     output = rig.run(rig.draw(**options))
     output.backward(torch.ones_like(output))
+    for optimizer in rig.optimizers:
+        optimizer.step()
 
 
 def plain():
@@ -44,9 +46,11 @@ def everything():
 
 
 def clipped():
-    rig = Rig(tables=[tbe.Table(9, 64)], pooled=False).attach("SGD", in_backward=False)
+    rig = Rig(tables=[tbe.Table(9, 64)], pooled=False)
+    optimizer = tbe.optimize(rig.module, torch.optim.AdamW(rig.module.parameters()))
     step(rig)
-    rig.optimizer.clip_grad_norm_(1.0)
+    torch.nn.utils.clip_grad_norm_(rig.module.parameters(), 1.0)
+    optimizer.step()
 
 
 def optimized():
