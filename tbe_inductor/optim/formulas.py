@@ -131,6 +131,7 @@ class Formula:
             return [self.waking(dim)]
         return [
             *[(_shrinking(dim, self.options), "resting")] * self.flags.weight_decay,
+            (self.waking(dim)[0], "renewed"),
             (self.rule(dim, True), "awake"),
         ]
 
@@ -152,7 +153,7 @@ class Formula:
             # A sweep comes after the update, which has advanced both counts.
             state, hyper = Values(**old), Values(**{**values, "step": values["counted"] + int(not for_sweep)})
             stamp = _stamp(values["step"] - int(for_sweep))
-            if self.sleeps:
+            if self.sleeps and not for_sweep:  # which visits only rows that had the step before
                 self._decay(state, _age(stamp, state.stamp) - 1, values)
             weight = self.update(weight, grad, state, hyper)
             if for_sweep and (momentum := self.momentum()):

@@ -210,7 +210,9 @@ class Sweep(NamedTuple):
 
     backend: str
     row_type: RowType
-    visits: str  # "awake", "asleep", "resting" (asleep, once a step), "all", or all while the state is "watched"
+    # "awake", "asleep", "all", or all while the state is "watched". Sleeping rows are also visited once a step as
+    # "resting", and as "renewed" twice in each period of the stamps.
+    visits: str
     op: str = "sweep"
 
     @property

@@ -12,6 +12,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import tbe_inductor as tbe
+from tbe_inductor.optim.formulas import PERIOD
 
 from .test_optimize_programs import same_with_the_line
 
@@ -30,7 +31,7 @@ def start(line):
 def train(table, optimizer, ids=(5, 6), steps=20):
     for _ in range(steps):
         optimizer.zero_grad()
-        table(torch.tensor(ids)).sin().sum().backward()
+        table(torch.tensor(ids, device=table.weight.device)).sin().sum().backward()
         optimizer.step()
     return table.weight
 
@@ -163,3 +164,19 @@ def test_state_that_a_whole_step_reads(line):
     run = torch.compile(step, backend="aot_eager", fullgraph=True) if line is tbe.optimize else step
     with torch._dynamo.config.patch(trace_autograd_ops=True):
         return [run(torch.tensor([5, 6])) for _ in range(4)]
+
+
+@pytest.mark.parametrize("make", [torch.optim.Adam, torch.optim.AdamW])
+@same_with_the_line
+def test_sleeping_rows_get_new_stamps_before_the_old_ones_come_round(line, make, device):
+    table = nn.Embedding(9, 4, device=device)
+    optimizer = line(table, make(table.parameters(), lr=0.05, betas=(0.01, 0.95)))
+    for step, ids in enumerate([[0, 1, 2], *[[5]] * 10, [1]]):
+        if step == 7 and line is tbe.optimize:
+            assert has_sleeping_rows(optimizer)
+            clock = optimizer._tbe.clocks[0]
+            clock.ticks[::2] += (skipped := PERIOD // 2 - 9)
+            clock.stamps += clock.stamps.sign() * skipped
+        train(table, optimizer, ids, 1)
+    assert line is not tbe.optimize or clock.stamps.abs().min() > PERIOD // 2
+    return table.weight, optimizer.state_dict()["state"]
