@@ -94,11 +94,11 @@ def _served_ratios() -> Ratios:
 def _machine() -> str:
     runs = list(map(stored, RUNS))
     hardware, torch, date, commit = (
-        " and ".join(dict.fromkeys(run[key].split(",")[0] for run in runs))
+        ", ".join(dict.fromkeys(run[key].split(",")[0] for run in runs))
         for key in ("hardware", "torch", "date", "commit")
     )
     threads = runs[0]["hardware"].partition(", ")[2]
-    return f"Measured on {date} at commit {commit}: {hardware}, {threads}, torch {torch}.\n"
+    return f"Measured on {date} ({commit}): {hardware}, {threads}, torch {torch}.\n"
 
 
 def _programs() -> str:
