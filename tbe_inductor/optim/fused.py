@@ -12,7 +12,7 @@ from .. import _compat, stored
 from .._compat import distributed, engine
 from ..errors import ArgumentTypeError, ConfigError, UsageError
 from ..rules import State
-from ..runtime import bounds
+from ..runtime import bounds, cache
 from ..spec import check_choice
 from . import by_id, checkpoint, settings, stepping, traced
 from .discovery import as_list, by_weight, excluded_tables, find_tables, module_of
@@ -187,7 +187,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _has_plain_step(self) -> bool:
         """Whether `step()` does nothing but apply the gradients."""
         is_inherited = inspect.unwrap(type(self).step) is inspect.unwrap(FusedOptimizer.step)
-        return is_inherited and "step" not in vars(self) and not stepping.is_observed(self)
+        return is_inherited and "step" not in vars(self) and not stepping.is_observed(self, cache.count_hooks())
 
     def release(self) -> None:
         """Gives the tables back to autograd, so that they get gradients again. This optimizer is then of no use."""

@@ -16,8 +16,8 @@ from .hooks import StepInBackward
 global_hooks: list[Any] = []  # of ours, which do nothing for an optimizer that has an engine
 
 
-def is_observed(optimizer: torch.optim.Optimizer) -> bool:
-    return _compat.is_step_observed(optimizer, len(global_hooks))
+def is_observed(optimizer: torch.optim.Optimizer, idle_post_hooks: int = 0) -> bool:
+    return _compat.is_step_observed(optimizer, len(global_hooks), idle_post_hooks)
 
 
 def with_hooks(function: Any) -> Any:

@@ -209,3 +209,8 @@ def _watch_fused_optimizers() -> None:
             torch.autograd.graph.increment_version([p for p in stepped if p.grad is not None and find(p)])
 
     register_optimizer_step_post_hook(note_step)
+
+
+def count_hooks() -> int:
+    """The global post-step hooks that caches have registered. They do nothing for a `tbe.optim` optimizer."""
+    return _watch_fused_optimizers.cache_info().currsize

@@ -42,6 +42,8 @@ def fused(in_backward):
 
 
 def optimized():
+    cached = Model("cached")  # whose global hook must not take the rule out of the step's one commit
+    cached.own(torch.tensor([0, 1]), OFFSETS)
     model = Model("device")
     tbe.optim.Adam(model.own, lr=0.1)
     return model, [tbe.optimize(model, torch.optim.Adam(tbe.dense_parameters(model), lr=0.1))]
