@@ -197,7 +197,7 @@ def is_plain_call(*args: torch.Tensor | None, tables: Sequence[torch.Tensor] = (
 
 
 def is_step_observed(optimizer: torch.optim.Optimizer, before: int, after: int) -> bool:
-    """Whether a profiler would see `optimizer.step()`, or a hook other than so many global ones `before` and `after`."""
+    """Whether a profiler would see `optimizer.step()`, or any hook but so many global ones `before` and `after`."""
     own_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
     hooks = own_hooks or len(_global_optimizer_pre_hooks) > before or len(_global_optimizer_post_hooks) > after
     return bool(hooks) or (not torch.compiler.is_dynamo_compiling() and torch.autograd._profiler_enabled())
