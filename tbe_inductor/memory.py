@@ -222,6 +222,14 @@ def ask_for_huge_pages(tensor: Tensor) -> None:
     _advise(*_huge_pages_within(tensor.data_ptr(), tensor.nbytes), mmap.MADV_HUGEPAGE)
 
 
+def empty_like(like: Tensor) -> Tensor:
+    """Contiguous, and on huge pages. Unlike `empty_table` it is in torch's own memory, which the program may resize."""
+    tensor = torch.empty(like.shape, dtype=like.dtype, device=like.device)
+    if is_worth_huge_pages(tensor.nbytes, tensor.device):
+        ask_for_huge_pages(tensor)
+    return tensor
+
+
 def _huge_pages_within(address: int, size: int) -> tuple[int, int]:
     """Their address and bytes. What lies beside them may be shared with other allocations."""
     skipped = -address % _HUGE_PAGE

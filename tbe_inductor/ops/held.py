@@ -18,7 +18,7 @@ from .. import _compat
 from .._compat import engine
 from ..errors import UsageError
 from ..launch import PendingGradient
-from ..memory import ask_for_huge_pages, home, is_worth_huge_pages
+from ..memory import empty_like, home
 from ..meta import Batch
 from ..spec import Spec, TableSpec
 from . import library
@@ -328,10 +328,7 @@ def keep(
         raise UsageError(f"The tables {names} have keys, and no optimizer that would evict from them. {FUSE_IT}")
     library.check_backward(spec, batch, grad)
     batch = Batch._make([vector.detach().clone() if isinstance(vector, Tensor) else vector for vector in batch])
-    copy, decoded = torch.empty_like(grad, memory_format=torch.contiguous_format), decode_dtypes(dtypes)
-    if is_worth_huge_pages(copy.nbytes, copy.device):
-        ask_for_huge_pages(copy)
-    grad = copy.copy_(grad.detach())
+    grad, decoded = empty_like(grad).copy_(grad.detach()), decode_dtypes(dtypes)
     tables = [i for i, dtype in enumerate(decoded) if dtype]
     return hold(Call(spec, batch, grad, tables, is_compiled, way == TERMS), decoded)
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .. import _compat
 from ..launch import SweepPlan, Target
-from ..memory import ask_for_huge_pages, is_worth_huge_pages
+from ..memory import empty_like
 from ..runtime import loader
 from ..runtime.handles import named_by, new_handle
 from ..runtime.launcher import launcher_for
@@ -23,14 +23,6 @@ from . import by_id
 from .formulas import Formula
 
 _SELDOM = 64  # steps between two looks at a state that the program has kept
-
-
-def empty_like_table(weight: Tensor) -> Tensor:
-    """For state that torch would make. It is on huge pages, in torch's own memory, which the program may resize."""
-    tensor = torch.empty(weight.shape, dtype=weight.dtype, device=weight.device)
-    if is_worth_huge_pages(tensor.nbytes, tensor.device):
-        ask_for_huge_pages(tensor)
-    return tensor
 
 
 class Clock:
@@ -61,7 +53,7 @@ class Clock:
         return is_alike and self.formula is formula and self.rates == formula.decay_rates(group)
 
     def copy_of(self, state: Tensor) -> Tensor:
-        return empty_like_table(state).copy_(state) if self.id_index is None else by_id.copy_rows(state, self.id_index)
+        return empty_like(state).copy_(state) if self.id_index is None else by_id.copy_rows(state, self.id_index)
 
     def alarm(self, state: Sequence[Tensor]) -> Callable[[], None]:
         """A call that wakes all rows. It is one kernel, so that it can come from any thread, and between any two."""

@@ -9,6 +9,7 @@ from torch import Tensor
 from .. import callers
 from ..errors import CheckpointError, ShapeError, SlowPathWarning
 from ..launch import Target
+from ..memory import empty_like
 from ..ops import owners
 from ..runtime.loader import unsupported_device
 from ..spec import TableSpec
@@ -16,7 +17,7 @@ from ..templates import RowType, Sweep
 from . import by_id, formulas
 from .engine import Engine, Group, Seat
 from .formulas import Formula
-from .sleep import Clock, State, empty_like_table, entries_of
+from .sleep import Clock, State, entries_of
 
 _OFTEN = 20  # steps in a row
 
@@ -168,9 +169,7 @@ class TorchTables(Engine):
             else:
                 first = self.attributes["defaults"].get("initial_accumulator_value", 0)
                 is_keyed = number in self.upkeep.keys
-                state[own] = (
-                    by_id.blank(weight, weight.shape, first) if is_keyed else empty_like_table(weight).fill_(first)
-                )
+                state[own] = by_id.blank(weight, weight.shape, first) if is_keyed else empty_like(weight).fill_(first)
         for own in names:
             if entries_of(state)[own].is_sparse:
                 state[own] = state[own].to_dense()
