@@ -157,8 +157,8 @@ class TableSpec(NamedTuple):
     name: str
     rows: int
     dim: int
-    pooling: str
-    padding_idx: int | None
+    pooling: str = "sum"
+    padding_idx: int | None = None
     reads_padding: bool = False  # the padding row is pooled and counted, but not trained: a sum over `nn.Embedding`
     masked: bool = False  # a per-sample weight of 0 adds exactly 0, even for a row or a gradient that is NaN
     format: str = ""  # one of FORMATS if the tensor is uint8 `[stored rows, row_bytes]`

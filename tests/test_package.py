@@ -21,10 +21,6 @@ from tbe_inductor import _compat
 from .rig import Rig
 
 PACKAGE = Path(tbe.__file__).parent
-LAYERS = """
-    _compat errors spec memory binding callers stored rules meta templates launch runtime ops keyed lowerings patterns
-    modules optim serving deltas review testing __init__ interop demo __main__
-""".split()
 
 
 def sources():
@@ -33,13 +29,9 @@ def sources():
         yield path, parts, list(ast.walk(ast.parse(path.read_text())))
 
 
-def test_a_layer_imports_only_from_the_layers_before_it():
-    for path, parts, nodes in sources():
-        for node in nodes:
-            if isinstance(node, ast.ImportFrom) and node.level == len(parts):
-                for name in [node.module.split(".")[0]] if node.module else [alias.name for alias in node.names]:
-                    layer = name if name in LAYERS else "__init__"
-                    assert LAYERS.index(layer) < LAYERS.index(parts[0]), f"{path} imports {name}"
+def test_a_layer_imports_only_from_the_layers_beneath_it():
+    lint_imports = pytest.importorskip("importlinter.cli").lint_imports
+    assert lint_imports(str(PACKAGE.parent / "pyproject.toml"), no_cache=True) == 0
 
 
 def test_no_modules_import_one_another():

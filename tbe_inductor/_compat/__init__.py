@@ -29,6 +29,7 @@ from torch._decomp import get_decompositions
 from torch._dynamo import convert_frame
 from torch._inductor import config, cpp_builder
 from torch._inductor.codecache import PyCodeCache
+from torch._inductor.custom_graph_pass import get_hash_for_files
 from torch._inductor.exc import CppCompileError, InvalidCxxCompiler
 from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.autograd import forward_ad
@@ -40,6 +41,7 @@ __all__ = [
     "DataDependentOutputException",
     "InvalidCxxCompiler",
     "get_decompositions",
+    "get_hash_for_files",
 ]
 
 BUILTIN_MODULES = "torch._C._nn torch._C._special torch._C._linalg"  # of functions that Dynamo's graphs call

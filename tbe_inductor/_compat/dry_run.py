@@ -16,8 +16,6 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .graphs import named_arguments
-
 
 class Interceptor(TorchDispatchMode):
     """A dispatch mode under which Dynamo still traces, and which sees the ops of its graphs when they run."""
@@ -25,12 +23,6 @@ class Interceptor(TorchDispatchMode):
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
-
-
-def written_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    """The arguments that `op` declares as mutated."""
-    given = named_arguments(op, args, kwargs)
-    return [given[argument.name] for argument in op._schema.arguments if argument.is_write]
 
 
 def keeping_versions(tensors: Sequence[torch.Tensor]) -> contextlib.AbstractContextManager[None]:

@@ -5,7 +5,7 @@ import functools
 import importlib.metadata
 import itertools
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -14,8 +14,10 @@ from torch._dynamo.backends import registry
 from torch._dynamo.source import TensorPropertySource
 from torch._inductor import config
 from torch._inductor.utils import is_using_cudagraph_partition as is_using_cudagraph_partition
+from torch._library.utils import zip_schema
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.export import ExportedProgram
+from torch.fx.operator_schemas import normalize_function
 from torch.utils._sympy.functions import FloorDiv as FloorDiv
 
 _HOOKS = re.compile(r"([LG]\[.*)\._(?:forward|backward)(?:_pre)?_hooks\b")
@@ -155,10 +157,14 @@ def schemas(target: Any) -> list[torch.FunctionSchema]:
     return [target._schema] if isinstance(target, torch._ops.OpOverload) else []
 
 
-def named_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """All the arguments of a call of `op`, in the order of its schema, with defaults for those that were left out."""
-    defaults = {argument.name: argument.default_value for argument in op._schema.arguments}
-    return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
+def named_arguments(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """All the arguments of a call of `op`, in the order of its schema."""
+    return normalize_function(op, args, kwargs, normalize_to_only_use_kwargs=True).kwargs  # type: ignore[union-attr]
+
+
+def written_by(op: Any, args: Any, kwargs: Any) -> list[Any]:
+    """The arguments that `op` declares as mutated."""
+    return [value for own in schemas(op) for argument, value in zip_schema(own, args, kwargs) if argument.is_write]
 
 
 def is_plain(example: Any) -> bool:
@@ -191,11 +197,7 @@ def written_between(first: fx.Node, last: fx.Node) -> list[fx.Node]:
     written: list[fx.Node] = []
     node = first
     while (node := node.next) is not last:
-        for schema in (schema for schema in schemas(node.target) if schema.is_mutable):
-            given = named_arguments(node.target, node.args, node.kwargs)
-            fx.node.map_arg(
-                [given[argument.name] for argument in schema.arguments if argument.is_write], written.append
-            )
+        fx.node.map_arg(written_by(node.target, node.args, node.kwargs), written.append)
     return written
 
 

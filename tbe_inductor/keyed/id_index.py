@@ -64,7 +64,7 @@ class IdIndex:
     def find(self, ids: Tensor) -> Tensor:
         """The row of each of a vector of ids, or -1."""
         launcher, ids = launcher_for(self.words.device), ids.to(self.words.device, torch.int64)
-        table = TableSpec("", self.layout.rows, 1, "sum", None, format="int8")
+        table = TableSpec("", self.layout.rows, 1, format="int8")
         spec = Spec((table,), (FeatureSpec("", 0),), False, torch.float32, "ignore", False)
         keying = Keying((Keys(admit=1 + bool(self.layout.cells)),), "ignore")
         batch = Batch(ids, torch.tensor([0, len(ids)], device=ids.device), None, None)

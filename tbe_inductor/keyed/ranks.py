@@ -11,7 +11,7 @@ from torch import Tensor
 from .._compat import distributed
 from ..errors import UsageError
 from ..meta import Batch
-from ..ops import library
+from ..ops import library, replicated
 from ..spec import Spec
 from . import mapping
 from .id_index import FIELDS
@@ -27,12 +27,11 @@ def _admit(spec: Spec, batch: Batch, weights: Sequence[Tensor], indexes: Sequenc
     plan, group = mapping.plan_for(spec, batch, weights, indexes, keys), ddp.process_group
     pieces = [batch.indices.long(), batch.offsets.long(), indexes[0].new_tensor(batch.batch_sizes or [])]
     summary = torch.stack([index[_COMPARED] for index in indexes]).sum(0)
-    told = _gather(torch.cat([summary.new_tensor([len(piece) for piece in pieces]), summary]), group).tolist()
+    told = replicated.gather(torch.cat([summary.new_tensor(list(map(len, pieces))), summary]), group).tolist()
     lengths, are_alike = [own[:3] for own in told], all(own[3:] == told[0][3:] for own in told)
     _meet(ddp, indexes, are_alike, plan.names)
 
-    flat = torch.cat(pieces)
-    gathered = _gather(torch.nn.functional.pad(flat, (0, max(map(sum, lengths)) - len(flat))), group)
+    gathered = replicated.gather(torch.cat(pieces), group, max(map(sum, lengths)))
     for rank, (words, own) in enumerate(zip(gathered, lengths, strict=True)):
         ids, offsets, sizes = words[: sum(own)].split(own)
         theirs = Batch(ids, offsets, None, sizes.tolist() or None)
@@ -53,12 +52,6 @@ def _meet(ddp: Any, indexes: Sequence[Tensor], are_alike: bool, names: Sequence[
             f"The ranks hold different ids in the tables {list(names)}. One has looked ids up in train() mode outside "
             "DDP's forward, or has removed or loaded some by itself. Load the same checkpoint on all ranks."
         )
-
-
-def _gather(own: Tensor, group: Any) -> Tensor:
-    gathered = own.new_empty(group.size(), len(own))
-    dist.all_gather(list(gathered), own, group=group)
-    return gathered
 
 
 admit_op = library.define_batched(f"admit_ids_of_ranks{mapping.ARGUMENTS}", _admit, mapping.fake_map, on_host=True)

@@ -36,6 +36,8 @@ class Keyed(PlacedTable):
     keys: Keys
     name: str
     index: Tensor
+    # Only the state dict has these, but torch.distributed.checkpoint wants an attribute for each of its keys.
+    format_version = places = uses = seen = counters = sketch = None
 
     def _start(self, keys: Keys, seed: int) -> None:
         self.keys, self._first_seed, self._layout = keys, seed, Layout.of(len(self.weight), keys)

@@ -20,7 +20,7 @@ from .._compat import engine
 from ..errors import ConfigError
 from ..ops import owners, replicated
 from ..ops.owners import Owner
-from ..ops.stock import look_up, single_spec
+from ..ops.stock import Arguments, embedding_arguments, look_up, single_spec
 from ..runtime import bounds
 from ..runtime.loader import unsupported_device
 from ..spec import FLOAT_DTYPES, INDEX_DTYPES, MAX_DIM, TableSpec
@@ -217,9 +217,11 @@ def _is_sooner_in_torch(owner: Owner, weight: Tensor, options: Options, input: T
 def redirect(lookup_for: Callable[..., "LookUp | None"], function: Any, args: Any, kwargs: Any) -> Tensor | None:
     """The result of `F.embedding` or `F.embedding_bag` by our op, if `lookup_for` takes the table, options and ids."""
     if (function is functional.embedding or function is functional.embedding_bag) and torch.is_grad_enabled():
-        input, weight, options, rest = (_embedding if function is functional.embedding else _bag)(*args, **kwargs)
-        if call := lookup_for(weight, options, input):
-            return embed(call, input) if options.mode is None else embed_bags(call, input, *rest)
+        given = (embedding_arguments if function is functional.embedding else Arguments)(*args, **kwargs)
+        options = Options(given.mode, given.padding_idx, given.max_norm, given.scale_grad_by_freq, given.sparse)
+        if call := lookup_for(given.weight, options, given.input):
+            bags = given.offsets, given.per_sample_weights, given.include_last_offset
+            return embed(call, given.input) if given.mode is None else embed_bags(call, given.input, *bags)
     return None
 
 
@@ -236,22 +238,6 @@ class _Redirection(TorchFunctionMode):
 
     def call(self, weight: Tensor, options: Options, input: Any) -> "LookUp | None":
         return self.lookups.call(weight, options, input) if weight is self.weight else None
-
-
-def _embedding(
-    input: Any, weight: Any, padding_idx: Any = None, max_norm: Any = None, norm_type: Any = None,
-    scale_grad_by_freq: Any = False, sparse: Any = False,
-) -> tuple[Any, ...]:  # fmt: skip
-    return input, weight, Options(None, padding_idx, max_norm, scale_grad_by_freq, sparse), ()
-
-
-def _bag(
-    input: Any, weight: Any, offsets: Any = None, max_norm: Any = None, norm_type: Any = None,
-    scale_grad_by_freq: Any = False, mode: Any = "mean", sparse: Any = False, per_sample_weights: Any = None,
-    include_last_offset: Any = False, padding_idx: Any = None,
-) -> tuple[Any, ...]:  # fmt: skip
-    options = Options(mode, padding_idx, max_norm, scale_grad_by_freq, sparse)
-    return input, weight, options, (offsets, per_sample_weights, include_last_offset)
 
 
 def _is_ordinary(input: Any) -> bool:

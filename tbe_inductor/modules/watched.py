@@ -4,10 +4,10 @@ Only a subclass sees those calls. So a Parameter gets one after a step in which 
 as long as that does any good.
 """
 
-import functools
 import operator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
@@ -91,23 +91,30 @@ class _Unmade(Tensor):
 
 
 class _Maker:
-    """Repeats the call that an `_Unmade` is the result of, on the table as it was then."""
+    """Repeats the call that an `_Unmade` is the result of, on the table as it was then. A view is of it as it is."""
 
-    def __init__(self, weight: Tensor, function: Any, args: Any, kwargs: Any) -> None:
-        self.weight, self.basis, self.made = weight, penalty.Basis.of(weight), None
+    def __init__(self, power: Power, function: Any, args: Any, kwargs: Any) -> None:
+        self.weight, self.basis = power.weight, None if power.is_view else penalty.Basis.of(power.weight)
         self.call = function, _compat.map_leaves(_Unmade, operator.attrgetter("maker"), (args, kwargs))
+        self.made: Tensor | None = None
 
-    @torch.enable_grad()
+    @property
+    def is_current(self) -> bool:
+        return self.basis is None or self.basis.is_current
+
     def result(self) -> Tensor:
         if self.made is None:
-            function, arguments = self.call
-            rows = self.weight if self.basis.is_current else self.basis.rows()
-            arguments = _compat.map_leaves(lambda own: own is self.weight, lambda _: rows, arguments)
-            args, kwargs = _compat.map_leaves(_Maker, _Maker.result, arguments)
-            with _compat.without_subclasses():
-                self.made = function(*args, **kwargs)
-            _note_use(self.weight, function)
+            self.made = self._from(self.weight if self.is_current else self.basis.rows())  # type: ignore[union-attr]
+            _note_use(self.weight, self.call[0])
         return self.made
+
+    @torch.enable_grad()
+    def _from(self, rows: Tensor) -> Tensor:
+        function, arguments = self.call
+        arguments = _compat.map_leaves(lambda own: own is self.weight, lambda _: rows, arguments)
+        args, kwargs = _compat.map_leaves(_Maker, lambda own: own.result() if own.basis else own._from(rows), arguments)
+        with _compat.without_subclasses():
+            return function(*args, **kwargs)
 
 
 class _Postponed(torch.autograd.Function):
@@ -171,27 +178,34 @@ def _lookup_for(weight: Tensor, options: Options, input: Any) -> LookUp | None:
 
 
 def _look_up(function: Any, name: str, args: Any, kwargs: Any) -> Tensor | None:
-    ids = None
     if name == "__getitem__":
-        ids = args[1][0] if type(args[1]) is tuple and len(args[1]) == 2 and _is_all(args[1][1]) else args[1]
+        weight, (ids, *columns) = args[0], args[1] if type(args[1]) is tuple and args[1] else [args[1]]
+        is_by_rows = len(columns) < 2 and all(own is Ellipsis or type(own) is slice for own in columns)
+        output = _rows(weight, _as_ids(ids), counts_back=True) if is_by_rows else None
+        output = output[..., columns[0]].contiguous() if output is not None and slice in map(type, columns) else output
     elif name == "index_select" and "out" not in kwargs:
-        dim, ids = (*args[1:], *(kwargs[key] for key in ("dim", "index") if key in kwargs))[:2]
-        ids = ids if dim in (0, -2) and getattr(ids, "ndim", 0) == 1 else None
-    if ids is None:
-        output = redirect(_lookup_for, function, args, kwargs)
-    elif type(ids) is Tensor and ids.dtype in INDEX_DTYPES and ids.dim() and args and ids.device == args[0].device:
-        look_up = _lookup_for(args[0], _PLAIN_LOOKUP, ids)
-        counts_back = look_up and name == "__getitem__"
-        output = look_up and embed(look_up, torch.where(ids < 0, ids + len(args[0]), ids) if counts_back else ids)
+        weight, dim, ids = (*args, *(kwargs[key] for key in ("input", "dim", "index") if key in kwargs))
+        output = _rows(weight, ids) if dim in (0, -2) and ids.dim() == 1 and ids.device == weight.device else None
     else:
-        output = None
+        weight, output = args[1:] and args[1], redirect(_lookup_for, function, args, kwargs)
     if output is not None:
-        _note_gain(args[0] if ids is not None else args[1])
+        _note_gain(weight)
     return output
 
 
-def _is_all(index: object) -> bool:
-    return index is Ellipsis or (type(index) is slice and index == slice(None))
+def _as_ids(index: Any) -> Any:
+    """Torch takes a list of lists for a tuple."""
+    is_list = type(index) is list and all(type(own) is int for own in index)
+    return torch.as_tensor(index) if is_list or (type(index) is np.ndarray and index.dtype.kind == "i") else index
+
+
+def _rows(weight: Tensor, ids: Any, counts_back: bool = False) -> Tensor | None:
+    if type(ids) is not Tensor or ids.dtype not in INDEX_DTYPES or not ids.dim():
+        return None
+    if not (ids.is_cpu or ids.device == weight.device) or not (look_up := _lookup_for(weight, _PLAIN_LOOKUP, ids)):
+        return None
+    ids = ids.to(weight.device)
+    return embed(look_up, torch.where(ids < 0, ids + len(weight), ids) if counts_back else ids)
 
 
 def _note_gain(weight: Tensor) -> None:
@@ -202,14 +216,13 @@ def _note_gain(weight: Tensor) -> None:
 def _penalise(function: Any, name: str, args: Any, kwargs: Any) -> Tensor | None:
     if function.__name__.endswith("_") and not function.__name__.endswith("__"):
         return None
-    power = powers.follow(name, list(map(_as_power, args)), kwargs, _is_scalar)
-    if power is None:
+    options = {key: _as_power(value) for key, value in kwargs.items()}
+    if (power := powers.follow(name, list(map(_as_power, args)), options, _is_scalar)) is None:
         return None
     if power.is_number:
         _note_gain(power.weight)
-        total = powers.total(power.weight, power.power, power.is_root)
-        return functools.reduce(lambda value, factor: getattr(value, factor[0])(factor[1]), power.factors, total)
-    maker = _Maker(power.weight, function, args, kwargs)
+        return power.value(lambda function, *args: function(*args))
+    maker = _Maker(power, function, args, kwargs)
     result = _Postponed.apply(power.weight, maker, power.shape)
     result.power, result.maker = power, maker
     return result
@@ -217,7 +230,7 @@ def _penalise(function: Any, name: str, args: Any, kwargs: Any) -> Tensor | None
 
 def _as_power(value: Any) -> Any:
     if type(value) is _Unmade:
-        return value.power if value.maker.made is None and value.maker.basis.is_current else value
+        return value.power if value.maker.made is None and value.maker.is_current else value
     is_table = type(value) is WatchedParameter and value.requires_grad and owners.takes_penalties(value)
     return Power(value, tuple(value.shape)) if is_table else value
 

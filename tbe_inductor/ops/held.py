@@ -252,8 +252,13 @@ def around(grad: Tensor) -> Tensor:
     """A held gradient that stands for this dense one, until it is zeroed."""
     if isinstance(grad, HeldGradient):
         return grad
-    table = TableSpec("", grad.shape[0], grad.shape[1], "sum", None)
-    return HeldGradient(Content(table, False, full=grad, cause=OTHER_USE), grad.dtype, grad.device)
+    return _like(grad, full=grad, cause=OTHER_USE)
+
+
+def _like(tensor: Tensor, **content: Any) -> HeldGradient:
+    """A gradient that no lookup has made, and so one of a table with no name."""
+    table = TableSpec("", tensor.shape[0], tensor.shape[1])
+    return HeldGradient(Content(table, False, **content), tensor.dtype, tensor.device)
 
 
 def gradients_of(grads: Iterable[tuple[int, TableSpec, torch.device, Tensor]]) -> list[PendingGradient]:
@@ -314,9 +319,7 @@ def _accumulate(op: Any, first: Any, second: Any, alpha: float = 1) -> Tensor:
 
 
 def _penalty_grad(weight: Tensor, power: int, coefficient: Tensor, total: Tensor) -> Tensor:
-    table = TableSpec("", weight.shape[0], weight.shape[1], "sum", None)
-    penalty = Penalty(Basis.of(weight), power, coefficient.clone(), total.clone())
-    return HeldGradient(Content(table, False, penalties=(penalty,)), weight.dtype, weight.device)
+    return _like(weight, penalties=(Penalty(Basis.of(weight), power, coefficient.clone(), total.clone()),))
 
 
 def keep(
@@ -334,11 +337,7 @@ def keep(
 
 
 def _earlier(weight: Tensor, is_zeroed: bool, is_dense: bool = False) -> Tensor:
-    if is_zeroed or weight.grad is None:
-        table = TableSpec("", weight.shape[0], weight.shape[1], "sum", None)
-        grad: Tensor = HeldGradient(Content(table, False), weight.dtype, weight.device)
-    else:
-        grad = weight.grad.clone()
+    grad = _like(weight) if is_zeroed or weight.grad is None else weight.grad.clone()
     return grad if is_small(grad) and not is_dense else ordinary(grad).to_dense()
 
 

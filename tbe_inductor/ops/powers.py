@@ -21,40 +21,78 @@ class Power(NamedTuple):
     is_root: bool = False  # whether it is the square root of those sums, as a 2-norm is
     is_whole: bool = True  # whether nothing has been summed
     factors: tuple[tuple[str, Any], ...] = ()  # each is "mul" or "div", with a number or a 0-d tensor
+    plus: "Power | None" = None  # another of the same shape that was added to it, as in an elastic net
 
     @property
     def is_number(self) -> bool:
         return self.power > 0 and not self.shape
 
+    @property
+    def is_view(self) -> bool:
+        return not self.power and not self.factors
+
+    def value(self, call: Callable[..., Any]) -> Any:
+        """Of one that is a number. `call` takes a function and its arguments."""
+        value = call(total, self.weight, self.power, self.is_root)
+        for op, operand in self.factors:
+            value = call(getattr(torch, op), value, operand)
+        return value if self.plus is None else call(torch.add, value, self.plus.value(call))
+
 
 def follow(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], is_scalar: Callable[[Any], bool]) -> Power | None:
     """The result of a call that has a `Power` among its arguments, if that is one too."""
-    name = _SYNONYMS.get(name, name)
-    if name == "mul" and len(args) == 2 and not kwargs:
-        first, second = args if isinstance(args[0], Power) else args[::-1]
+    name, kwargs = _SYNONYMS.get(name, name), {_KEYWORDS.get(key, key): value for key, value in kwargs.items()}
+    args = [kwargs.pop("input")] if not args and "input" in kwargs else args
+    if name in ("mul", "add") and len(args) == 2 and not kwargs:
+        first, second = args = args if isinstance(args[0], Power) else args[::-1]
         if isinstance(second, Power):
-            return _squared(first) if first.weight is second.weight and not first.power and not second.power else None
-        args = first, second
+            is_alike = first.weight is second.weight and first.shape == second.shape
+            return (_product if name == "mul" else _added)(first, second) if is_alike else None
     if not args or not isinstance(args[0], Power) or name not in _CALLS:
         return None
     if name in ("mul", "div") and not (len(args) == 2 and not isinstance(args[1], Power) and is_scalar(args[1])):
         return None
     try:
-        return _CALLS[name](*args, **{_KEYWORDS.get(key, key): value for key, value in kwargs.items()})
+        return _of_each_term(_CALLS[name], name in _LINEAR, *args, **kwargs)
     except TypeError:  # it has an option that we do not know
         return None
+
+
+def _of_each_term(call: Callable[..., Any], is_linear: bool, base: Power, /, *args: Any, **kwargs: Any) -> Power | None:
+    if base.plus is None:
+        return call(base, *args, **kwargs)
+    rest = _of_each_term(call, is_linear, base.plus, *args, **kwargs) if is_linear else None
+    first = rest and call(base, *args, **kwargs)
+    return first and first._replace(plus=rest)
+
+
+def _added(first: Power, second: Power) -> Power | None:
+    if not first.power or not second.power or first.is_root or second.is_root:
+        return None
+    return first._replace(plus=second if first.plus is None else _added(first.plus, second))
+
+
+def _product(first: Power, second: Power) -> Power | None:
+    return None if first.power or second.power else first._replace(power=2, factors=first.factors + second.factors)
 
 
 def _squared(base: Power) -> Power | None:
     if base.is_root:
         return base._replace(is_root=False)
-    return base._replace(power=2) if base.power < 2 and base.is_whole and not base.factors else None
+    return base._replace(power=2, factors=base.factors * 2) if base.power < 2 and base.is_whole else None
 
 
 def _scaled(op: str) -> Callable[[Power, Any], Power | None]:
-    return lambda base, by: (
-        base._replace(factors=(*base.factors, (op, by))) if base.power and not base.is_root else None
-    )
+    return lambda base, by: None if base.is_root else base._replace(factors=(*base.factors, (op, by)))
+
+
+def _flat(base: Power) -> Power | None:
+    return base._replace(shape=(math.prod(base.shape),)) if base.is_whole else None
+
+
+def _reshaped(base: Power, shape: Any) -> Power | None:
+    sizes = shape if isinstance(shape, list | tuple) else [shape]
+    return _flat(base) if len(sizes) == 1 and _is_among(sizes[0], -1) else None
 
 
 def _sum(base: Power, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Power | None:
@@ -79,7 +117,7 @@ def _mean(base: Power, *args: Any, **kwargs: Any) -> Power | None:
 def _norm(
     base: Power, p: Any = None, dim: Any = None, keepdim: bool = False, out: Any = None, dtype: Any = None
 ) -> Any:
-    if base.power or out is not None or not _is_among(p, None, 1, 2, "fro"):
+    if not base.is_view or out is not None or not _is_among(p, None, 1, 2, "fro"):
         return None
     total = _sum(base._replace(power=1 if p == 1 else 2), dim, keepdim, dtype)
     return total and total._replace(is_root=p != 1)
@@ -87,7 +125,7 @@ def _norm(
 
 def _matrix_norm(base: Power, p: Any = None, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
     """`torch.linalg.norm`, whose orders 1 and 2 of a matrix are other norms."""
-    is_elementwise = _is_among(p, None, "fro") or isinstance(dim, int)
+    is_elementwise = _is_among(p, None, "fro") or isinstance(dim, int) or len(base.shape) == 1
     return _norm(base, p, dim, keepdim, dtype=dtype) if is_elementwise else None
 
 
@@ -96,11 +134,16 @@ def _is_among(value: object, *choices: object) -> bool:
 
 
 _SYNONYMS = {"rmul": "mul", "multiply": "mul", "truediv": "div", "divide": "div", "absolute": "abs"}
+_LINEAR = ("mul", "div", "sum", "mean", "flatten", "ravel", "view", "reshape")
 _KEYWORDS = {"ord": "p", "axis": "dim", "keepdims": "keepdim"}
 _CALLS: dict[str, Callable[..., Power | None]] = {
     "square": _squared,
     "pow": lambda base, exponent: _squared(base) if _is_among(exponent, 2) else None,
-    "abs": lambda base: None if base.power else base._replace(power=1),
+    "abs": lambda base: base._replace(power=1) if base.is_view else None,
+    "flatten": _flat,
+    "ravel": _flat,
+    "view": _reshaped,
+    "reshape": _reshaped,
     "mul": _scaled("mul"),
     "div": _scaled("div"),
     "sum": _sum,

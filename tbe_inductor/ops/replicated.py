@@ -41,6 +41,14 @@ def leave_to_reducer(ddp: Any, but: Collection[Tensor] = ()) -> None:
     _hooks[ddp] += [weight.register_post_accumulate_grad_hook(_make_ordinary) for weight in tables]
 
 
+def gather(own: Tensor, group: Any, length: int = 0) -> Tensor:
+    """A row for each rank's vector. If they differ in length, `length` is that of the longest."""
+    gathered = own.new_empty(group.size(), length or len(own))
+    padded = torch.nn.functional.pad(own, (0, gathered.shape[1] - len(own)))
+    torch.distributed.all_gather(list(gathered), padded, group=group)
+    return gathered
+
+
 def _remove(hooks: list[RemovableHandle]) -> None:
     while hooks:
         hooks.pop().remove()

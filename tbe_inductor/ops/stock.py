@@ -1,7 +1,7 @@
 """From the arguments of `nn.Embedding` and `nn.EmbeddingBag` to those of `lookup`."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,29 @@ from ..spec import INDEX_DTYPES, MAX_IDS, FeatureSpec, Spec, TableSpec, dtype_na
 from . import autograd, library, reference
 
 _unsafe_view = torch.ops.aten._unsafe_view
+
+
+class Arguments(NamedTuple):
+    """Of `F.embedding_bag`. A `mode` of None is `F.embedding`."""
+
+    input: Any
+    weight: Any
+    offsets: Any = None
+    max_norm: Any = None
+    norm_type: Any = None
+    scale_grad_by_freq: Any = False
+    mode: Any = "mean"
+    sparse: Any = False
+    per_sample_weights: Any = None
+    include_last_offset: Any = False
+    padding_idx: Any = None
+
+
+def embedding_arguments(
+    input: Any, weight: Any, padding_idx: Any = None, max_norm: Any = None, norm_type: Any = None,
+    scale_grad_by_freq: Any = False, sparse: Any = False,
+) -> Arguments:  # fmt: skip
+    return Arguments(input, weight, None, max_norm, None, scale_grad_by_freq, None, sparse, None, False, padding_idx)
 
 
 def _eager_pack(ids: Sequence[Tensor], *rest: Any) -> list[Tensor]:

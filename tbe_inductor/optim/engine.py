@@ -107,7 +107,8 @@ class Engine(abc.ABC):
         parameters, named = self.parameters(), {}
         for number, cause in causes.items():
             if owner := owners.of(parameters[number]):
-                owner.cause = named[owner.name] = slow.explained(cause, owner, parameters[number])
+                named[owner.name] = slow.explained(cause, owner, parameters[number])
+                owner.cause = named[owner.name].text
         if named and not self.has_warned:
             self.has_warned = True
             slow.warn_of_dense(named, note)

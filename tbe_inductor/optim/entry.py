@@ -63,7 +63,7 @@ def optimize(
         owner = _own(tied, "" if is_fused or not is_stepped else optimized.unfused(inner))
         owner.touched_only = rows == "touched" if is_stepped else owner.touched_only
         if is_stepped and not owner.text and not owners.is_tiny(next(module_of(tied[0]).parameters())):
-            causes[owner.name] = owner.cause
+            causes[owner.name] = slow.Cause(owner.cause)
     if inner is not None and (rules or (is_fused and found)):
         tables = optimized.take(inner)
         tables.touched_only = rows == "touched"

@@ -179,7 +179,7 @@ def _average(tables: Sequence[Tensor], is_sparse: Sequence[bool], group: Any) ->
     pairs = zip(grads, rows, strict=True)
     own = [_NONE if grad is None else _DENSE if found is None else len(found[0]) for grad, found in pairs]
     own += [sum(power.power for power in found) for found in penalties]  # 1, 2 or both
-    gathered = torch.stack(_gather(torch.tensor(own, device=device), len(own), group), dim=1).tolist()
+    gathered = replicated.gather(torch.tensor(own, device=device), group).T.tolist()
     counts, powers = gathered[: len(tables)], [functools.reduce(operator.or_, own) for own in gathered[len(tables) :]]
     if any(powers):
         factors = penalty.factors(penalties, device) / ranks
@@ -200,7 +200,7 @@ def _average(tables: Sequence[Tensor], is_sparse: Sequence[bool], group: Any) ->
     values = _exchange([v.flatten() for _, v in entries], areas, tables[0].new_empty(0, dtype=torch.float32), group)
     for t, dim, own_ids, own_values in zip(small, dims, ids, values, strict=True):
         weight, owner = tables[t], owners.of(tables[t])
-        spec = TableSpec(owner.name if owner else "", len(weight), dim, "sum", None)
+        spec = TableSpec(owner.name if owner else "", len(weight), dim)
         part = Part(Call.of_rows(spec, own_ids, own_values.view(-1, dim) / ranks), 0)
         totals = {own.power: own.total for own in penalties[t]}
         averaged = [
@@ -214,13 +214,6 @@ def _average(tables: Sequence[Tensor], is_sparse: Sequence[bool], group: Any) ->
 
 def _exchange(pieces: list[Tensor], sizes: list[list[int]], none: Tensor, group: Any) -> list[Tensor]:
     """For each table, the pieces of all ranks in turn. `sizes` is by rank and then by table."""
-    gathered = _gather(torch.cat([none, *pieces]), max(1, *map(sum, sizes)), group)
+    gathered = replicated.gather(torch.cat([none, *pieces]), group, max(1, *map(sum, sizes)))
     by_rank = [flat[: sum(own)].split(own) for flat, own in zip(gathered, sizes, strict=True)]
     return [torch.cat(of_table) for of_table in zip(*by_rank, strict=True)]
-
-
-def _gather(own: Tensor, length: int, group: Any) -> list[Tensor]:
-    padded = nn.functional.pad(own, (0, length - len(own)))
-    gathered = [torch.empty_like(padded) for _ in range(group.size())]
-    dist.all_gather(gathered, padded, group=group)
-    return gathered

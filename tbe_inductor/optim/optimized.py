@@ -153,7 +153,7 @@ def _find(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
         if formulas.formula_for(type(optimizer)) is None:
             for owner in found:
                 owner.resign(unfused(optimizer))
-            slow.warn_of_dense({owner.name: owner.cause for owner in found})
+            slow.warn_of_dense({owner.name: slow.Cause(owner.cause) for owner in found})
             return None
         take(optimizer).touched_only = all(owner.touched_only for owner in found)
     step = functools.partial(_compat.without_hooks(_step), optimizer, *args[1:], **kwargs)

@@ -374,7 +374,7 @@ class RuleEngine(Engine):
             tensors, first_hyper = [state[name] for name, _ in rule.state], first_hypers[member.group]
             target = Target(weight, rule, state["step"], tensors, self.seeds.get(number), first_hyper)
             placement = owner.placement.replace("cached", "host")
-            spec = TableSpec(owner.name, weight.shape[0], weight.shape[1], "sum", None, placement=placement)
+            spec = TableSpec(owner.name, weight.shape[0], weight.shape[1], placement=placement)
             seats[number] = Seat(spec, member.device, target)
         return seats
 

@@ -142,7 +142,7 @@ class TorchTables(Engine):
         dim, ticks, stamps = weight.shape[1], clock and clock.ticks, [clock.stamps] if clock else []
         target = Target(weight, formula.rule(dim), ticks, [*tensors, *stamps], None, first_hyper, None, count)
         sweeps = [(target._replace(rule=rule, id_index=index), visits) for rule, visits in formula.sweeps(dim)]
-        return Seat(TableSpec(name, len(weight), dim, "sum", None), weight.device, target, sweeps)
+        return Seat(TableSpec(name, len(weight), dim), weight.device, target, sweeps)
 
     def _foreign_state(self, weight: Tensor) -> str:
         for name, own in entries_of(self.attributes["state"].get(weight, {})).items():

@@ -1,12 +1,14 @@
 """Recognises one lookup."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
+from ..ops.stock import Arguments, embedding_arguments
 from ..runtime.loader import unsupported_device
 from ..spec import FLOAT_DTYPES, INDEX_DTYPES, MAX_DIM, MAX_ROWS, Spec, TableSpec
 from . import nodes
@@ -64,7 +66,7 @@ class Feature:
     def bags(self) -> Any:
         if self.offsets is not None:
             return nodes.example(self.offsets).shape[0] - int(self.has_last_offset)
-        return nodes.product(size for dim, size in enumerate(self.shape) if dim not in self.pooled_dims)
+        return math.prod(size for dim, size in enumerate(self.shape) if dim not in self.pooled_dims)
 
 
 class Skipped(NamedTuple):
@@ -72,43 +74,20 @@ class Skipped(NamedTuple):
     reason: str
 
 
-class _Call(NamedTuple):
-    """The arguments of `F.embedding_bag`. A `mode` of None is `F.embedding`."""
-
-    input: Any
-    weight: Any
-    offsets: Any = None
-    max_norm: Any = None
-    norm_type: Any = None
-    scale_grad_by_freq: Any = False
-    mode: Any = "mean"
-    sparse: Any = False
-    per_sample_weights: Any = None
-    include_last_offset: Any = False
-    padding_idx: Any = None
-
-
-def _embedding(
-    input: Any, weight: Any, padding_idx: Any = None, max_norm: Any = None, norm_type: Any = None,
-    scale_grad_by_freq: Any = False, sparse: Any = False,
-) -> _Call:  # fmt: skip
-    return _Call(input, weight, None, max_norm, None, scale_grad_by_freq, None, sparse, padding_idx=padding_idx)
-
-
 def _aten_embedding(
     weight: Any, indices: Any, padding_idx: Any = -1, scale_grad_by_freq: Any = False, sparse: Any = False
-) -> _Call:
+) -> Arguments:
     padding_idx = None if isinstance(padding_idx, int) and padding_idx < 0 else padding_idx
-    return _embedding(indices, weight, padding_idx, None, None, scale_grad_by_freq, sparse)
+    return embedding_arguments(indices, weight, padding_idx, None, None, scale_grad_by_freq, sparse)
 
 
 def _aten_embedding_bag(
     weight: Any, indices: Any, offsets: Any, scale_grad_by_freq: Any = False, mode: Any = 0, sparse: Any = False,
     per_sample_weights: Any = None, include_last_offset: Any = False, padding_idx: Any = None,
-) -> _Call:  # fmt: skip
+) -> Arguments:  # fmt: skip
     mode = {0: "sum", 1: "mean"}.get(mode, "max")
     rest = sparse, per_sample_weights, include_last_offset, padding_idx
-    return _Call(indices, weight, offsets, None, None, scale_grad_by_freq, mode, *rest)
+    return Arguments(indices, weight, offsets, None, None, scale_grad_by_freq, mode, *rest)
 
 
 def recognise(node: fx.Node, name_of: Callable[[fx.Node], str]) -> Feature | Skipped | None:
@@ -119,7 +98,7 @@ def recognise(node: fx.Node, name_of: Callable[[fx.Node], str]) -> Feature | Ski
     if op not in ("embedding", "embedding_bag", "_embedding_bag", "_embedding_bag_forward_only"):
         return None
     if node.target is torch.nn.functional.embedding or node.target is torch.nn.functional.embedding_bag:
-        call, chain = nodes.bind(node, _embedding if op == "embedding" else _Call), [node]
+        call, chain = nodes.bind(node, embedding_arguments if op == "embedding" else Arguments), [node]
     elif op == "embedding":
         call, chain = nodes.bind(node, _aten_embedding), [node]
     else:  # it returns a tuple, whose other items serve its backward
@@ -139,7 +118,7 @@ def recognise(node: fx.Node, name_of: Callable[[fx.Node], str]) -> Feature | Ski
 def _ours(node: fx.Node, ids: Any, offsets: Any, scales: Any, last: bool, text: str, *table: Any) -> Feature | Skipped:
     spec, weight = Spec.parse(text), table[0]
     mode = spec.tables[0].pooling if spec.pooled else None
-    call = _Call(ids, weight, offsets, mode=mode, per_sample_weights=scales, include_last_offset=last)
+    call = Arguments(ids, weight, offsets, mode=mode, per_sample_weights=scales, include_last_offset=last)
     if reason := _unsupported_arguments(call, [node]):
         return Skipped(weight, reason)
     return _feature(
@@ -147,7 +126,7 @@ def _ours(node: fx.Node, ids: Any, offsets: Any, scales: Any, last: bool, text: 
     )
 
 
-def _feature(table: Table, call: _Call, chain: list[fx.Node]) -> Feature:
+def _feature(table: Table, call: Arguments, chain: list[fx.Node]) -> Feature:
     if call.mode is None and table.spec.padding_idx is not None:
         table = table._replace(spec=table.spec._replace(reads_padding=True))
     shape, pooled_dims = tuple(nodes.example(call.input).shape), (1,) if call.mode and call.offsets is None else ()
@@ -155,7 +134,7 @@ def _feature(table: Table, call: _Call, chain: list[fx.Node]) -> Feature:
     return Feature(table, call.input, chain, shape, pooled_dims, call.offsets, bool(call.include_last_offset), factors)
 
 
-def _unsupported(call: _Call, chain: list[fx.Node]) -> str | None:
+def _unsupported(call: Arguments, chain: list[fx.Node]) -> str | None:
     if call.mode == "max":
         return 'mode="max" is not supported'
     if call.max_norm is not None or call.scale_grad_by_freq:
@@ -176,7 +155,7 @@ def _unsupported(call: _Call, chain: list[fx.Node]) -> str | None:
     return None if weight.is_contiguous() else "its rows are not contiguous"
 
 
-def _unsupported_arguments(call: _Call, chain: list[fx.Node]) -> str | None:
+def _unsupported_arguments(call: Arguments, chain: list[fx.Node]) -> str | None:
     if not nodes.readers(chain[-1]):
         return UNUSED
     if len(chain) > 1 and [user.args[1:] for user in chain[1:]] != [(0,)]:

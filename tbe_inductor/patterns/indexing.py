@@ -1,5 +1,6 @@
 """Finds the lookups that go round a fused table's module, and its penalties, so that its gradient stays held."""
 
+import functools
 import math
 import operator
 import re
@@ -27,7 +28,7 @@ def find_fused(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
         if (owner := owners.of(value)) and owner.placement == "device":
             _take_lookups(weight, owner, len(value))
             if owners.takes_penalties(value):
-                _take_penalties(weight, Power(weight, tuple(value.shape)))
+                _take_penalties(weight, tuple(value.shape))
             if others := [user for user in weight.users if _is_other_use(user)]:
                 owner.other_use, owner.until_watch = owner.other_use or _describe(others[0]), math.inf
             module.recompile()
@@ -51,22 +52,23 @@ def _take_lookups(weight: fx.Node, owner: owners.Owner, rows: int) -> None:
             user.args = own.ids, own.offsets, scales, own.has_last_offset, spec, weight, None, owner.text
 
 
-def _take_penalties(node: fx.Node, power: Power) -> None:
-    for user in list(node.users):
-        args = [power if own is node else own for own in user.args]
-        is_simple = nodes.may_require_grad(user) and not nodes.is_in_place(user)
-        further = powers.follow(nodes.name(user), args, user.kwargs, _is_scalar) if is_simple else None
-        if further is None or (not further.is_number and len(user.users) != 1):
+def _take_penalties(weight: fx.Node, shape: tuple[int, ...]) -> None:
+    found = {weight: Power(weight, shape)}
+    for node in list(weight.graph.nodes):
+        if not any(source in found for source in node.all_input_nodes):
             continue
-        if further.is_number:
-            total = _call(user, powers.total, further.weight, further.power, further.is_root)
-            for op, operand in further.factors:
-                total = _call(user, getattr(torch, op), total, operand)
-            user.replace_all_uses_with(total)
-        else:
-            _take_penalties(user, further)
-        if not user.users:
-            user.graph.erase_node(user)
+        # One that has other users may be written to by them.
+        args, kwargs = fx.node.map_arg(
+            (node.args, node.kwargs), lambda own: found.get(own, own) if own is weight or len(own.users) == 1 else own
+        )
+        is_simple = nodes.may_require_grad(node) and not nodes.is_in_place(node)
+        if is_simple and (power := powers.follow(nodes.name(node), args, kwargs, _is_scalar)):
+            found[node] = power
+            if power.is_number:
+                node.replace_all_uses_with(power.value(functools.partial(_call, node)))
+    for node in reversed(found):
+        if node is not weight and not node.users:
+            node.graph.erase_node(node)
 
 
 def _is_scalar(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -115,7 +116,7 @@ def _runs(features: list[Feature], effects: Effects, has_size: Callable[[Any], b
             shape = nodes.example(piece).shape
             if not all(map(has_size, shape)) or nodes.example(piece).dtype != nodes.example(join).dtype:
                 return None
-            outer = nodes.product(shape[:dim])
+            outer = math.prod(shape[:dim])
             if nodes.same(outer, views[piece].bags):
                 return True
             return False if nodes.same(outer, 1) else None

@@ -1,10 +1,8 @@
 """What a node of a graph does, read alike from Dynamo's calls of torch functions and from export's ATen ops."""
 
-import functools
 import inspect
-import operator
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, fx
@@ -126,10 +124,6 @@ def same(a: Any, b: Any) -> bool:
     """Whether two sizes, or two shapes, are known to be equal. It adds no guard."""
     a, b = (tuple(x) if isinstance(x, Sequence) else x for x in (a, b))
     return statically_known_true(sym_eq(a, b))
-
-
-def product(sizes: Iterable[Any]) -> Any:
-    return functools.reduce(operator.mul, sizes, 1)
 
 
 def known_positive(size: Any) -> bool:

@@ -1,6 +1,7 @@
 """Recognises pooling that is written by hand, after an unpooled lookup."""
 
 import dataclasses
+import math
 import re
 from collections.abc import Container
 from typing import Any
@@ -30,7 +31,7 @@ def with_pooling(feature: Feature, claimed: Container[fx.Node], effects: Effects
     else:
         if not (reason := _obstacle(grown, feature, effects, sizes.including(grown.inputs))):
             return grown
-    is_sequence = not nodes.same(nodes.product(feature.shape[1:]), 1)
+    is_sequence = not nodes.same(math.prod(feature.shape[1:]), 1)
     return dataclasses.replace(feature, notes=(f"not pooled, as {reason}",) if is_sequence else ())
 
 
@@ -102,7 +103,7 @@ def _pooling(feature: Feature, rows: fx.Node, operand: fx.Node, order: list[int]
             return None
         feature.factors += (Factor("mul", weights, "reshape", feature.shape),)
     if op == "mean":
-        if not nodes.known_positive(nodes.product(shape[dim] for dim in pooled)):  # torch's mean of nothing is NaN
+        if not nodes.known_positive(math.prod(shape[dim] for dim in pooled)):  # torch's mean of nothing is NaN
             return None
         feature.table = feature.table._replace(spec=feature.table.spec._replace(pooling="mean"))
     return dataclasses.replace(feature, pooled_dims=tuple(sorted(pooled)))

@@ -4,6 +4,7 @@ Its own bounds check would abort the process, from inside an OpenMP region. So i
 """
 
 import functools
+import math
 
 import torch
 from torch import fx
@@ -24,7 +25,7 @@ aten = torch.ops.aten
 
 def is_only_reduced(feature: Feature, effects: Effects) -> bool:
     """Never if a gradient comes back, as the backward needs the rows, and ours is the faster."""
-    node, length = feature.chain[0], nodes.product(feature.shape[dim] for dim in feature.pooled_dims)
+    node, length = feature.chain[0], math.prod(feature.shape[dim] for dim in feature.pooled_dims)
     if feature.trains or not nodes.same(length, 1) or node.target is not torch.nn.functional.embedding:
         return False
     if backend_for(nodes.example(node).device) != "cpp" or effects.writers([feature.ids, node]):

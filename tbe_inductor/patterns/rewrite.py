@@ -1,6 +1,7 @@
 """Replaces the features of a lookup by one call of our op."""
 
 import itertools
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -74,7 +75,7 @@ class Rewriter:
         )
         ids = list(map(self._ids, features))
         bags = [self.size(feature.bags) for feature in features]
-        lengths = [self.size(nodes.product(f.shape[dim] for dim in f.pooled_dims)) for f in features]
+        lengths = [self.size(math.prod(f.shape[dim] for dim in f.pooled_dims)) for f in features]
         packed = self.call(stock.pack, ids, [feature.offsets for feature in features], bags, lengths)
         batch: list[Any] = [self.call(operator.getitem, packed, position) for position in range(2)]
         batch += [self._weights(features), None if by_bag else bags]
@@ -99,7 +100,7 @@ class Rewriter:
         """Flattens a tensor that has an element for each id, with the ids of each bag together."""
         if _is_permuted(feature):
             per_id = self.call(aten.permute.default, self.reshape(per_id, feature.shape), _bags_first(feature))
-        return self.reshape(per_id, [nodes.product(feature.shape)])
+        return self.reshape(per_id, [math.prod(feature.shape)])
 
     def _weights(self, features: list[Feature]) -> fx.Node | None:
         if not any(feature.factors for feature in features):
@@ -109,7 +110,7 @@ class Rewriter:
             if is_weighted:
                 parts += [self._by_bag(feature, self._weights_of(feature)) for feature in group]
             else:
-                parts.append(self._ones(features[0], [sum(nodes.product(feature.shape) for feature in group)]))
+                parts.append(self._ones(features[0], [sum(math.prod(feature.shape) for feature in group)]))
         return self.call(aten.cat.default, parts)
 
     def _ones(self, like: Feature, shape: Sequence[Any]) -> fx.Node:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._compat import dry_run, is_plain, leaves, own_buffers, own_parameters
+from .._compat import dry_run, graphs, is_plain, leaves, own_buffers, own_parameters
 
 
 class Undo(contextlib.ExitStack):
@@ -32,7 +32,7 @@ class Undo(contextlib.ExitStack):
     def before(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         # Batch norm does not declare that it writes to its running statistics.
         undeclared = set(map(_memory, args)) & self._saved_buffers if "_norm" in op.name() else set()
-        for storage in {*map(_memory, leaves(dry_run.written_by(op, args, kwargs))), *undeclared}:
+        for storage in {*map(_memory, leaves(graphs.written_by(op, args, kwargs))), *undeclared}:
             if storage is not None and storage in self._unsaved:
                 self._unsaved.remove(storage)
                 self.callback(storage.copy_, storage.clone())

@@ -45,6 +45,8 @@ class QuantizedTables(NamedTables):
 
 
 class QuantizedLookup(Reader, Lookup):
+    format_version = None  # as in `Keyed`, for a key that only the state dict has
+
     def __init__(
         self,
         tables: Sequence[QuantizedTable],

@@ -46,6 +46,7 @@ class QuantizedTable(PlacedTable):
     """
 
     row_map: Tensor | None
+    format_version = layout = None  # as in `Keyed`, for the keys that only the state dict has
     loss: Loss | None = None  # known to the table that `quantize` made
     # For each layer that keeps the rows as floats, its dict of Parameters and the key there. Export would copy a list.
     tied_floats = SimpleNamespace(places=())

@@ -3,7 +3,6 @@
 import ast
 import collections
 import functools
-import hashlib
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 import jinja2
 import torch
 
+from .._compat import get_hash_for_files
 from ..rules.printers import CppPrinter, TritonPrinter
 from ..spec import FORMATS, MAX_FEATURES, MAX_IDS, dtype_name, header_bytes
 from . import records
@@ -126,9 +126,8 @@ def cpp_types(source: Source) -> list[str]:
 @functools.cache
 def digest() -> str:
     """Changes with any file of the package, since nearly all of them shape what a compiled graph runs."""
-    package = Path(__file__).parent.parent
-    files = sorted(path for path in package.rglob("*") if path.suffix in (".py", ".jinja"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+    files = (str(path) for path in Path(__file__).parents[1].rglob("*") if path.suffix in (".py", ".jinja"))
+    return get_hash_for_files(tuple(sorted(files))).hex()
 
 
 def _context(variant: Variant) -> dict[str, Any]:

@@ -145,3 +145,16 @@ def test_the_first_exported_program_still_runs():
     stored = torch.load(DATA / "keyed-v1.pt")["ours"]["model"]
     ids = torch.cat([stored["tables.user.ids"], torch.tensor([10**12])])
     assert_same_bits(program(ids), torch.cat([stored["tables.user.weight"], torch.zeros(1, DIM)]))
+
+
+@pytest.mark.parametrize("keys", [tbe.Keys(), None])
+@pytest.mark.parametrize("is_quantised", [False, True])
+def test_torchs_distributed_helpers_take_the_state_dict(keys, is_quantised):
+    from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+
+    source, target = (torch.nn.Sequential(tbe.Embeddings([tbe.Table(30, DIM, keys=keys)])) for _ in range(2))
+    source(ids := torch.tensor([3, 7]))
+    source, target = (tbe.quantize(own, "int8") if is_quantised else own.eval() for own in (source, target))
+    set_model_state_dict(target, get_model_state_dict(source))
+    assert source(ids).all()
+    assert_same_bits(target(ids), source(ids))

@@ -26,11 +26,22 @@ SPELLINGS = {
     "norms of rows": lambda w: w.norm(p=2, dim=1).pow(2).sum() / 10,
     "linalg": lambda w: torch.linalg.norm(w) + torch.linalg.vector_norm(w, ord=1) / 10,
     "absolute": lambda w: torch.sum(0.1 * torch.abs(w)),
+    "scaled first": lambda w: (0.05 * w * w).sum() + (w / 4).square().mean(),
+    "flat": lambda w: w.view(-1).norm(1) / 10 + torch.linalg.norm(w.flatten(), 2) + w.reshape(-1).pow(2).mean(),
+    "elastic net": lambda w: torch.sum(0.1 * w.abs() + 0.2 * w**2 + w.square() / 7) / 2,
+    "by keyword": lambda w: torch.sum(input=torch.square(input=w)) / 10,
     "indexed": lambda w: w[IDS.to(w.device)].sin().sum() + w[IDS[0].to(w.device), :].sum(),
     "selected": lambda w: torch.index_select(w, 0, IDS[0].to(w.device)).square().sum(),
     "functional": lambda w: (F.embedding(IDS[0].to(w.device), w) * F.embedding_bag(IDS[:1].to(w.device), w)).sum(),
 }
+EAGER_SPELLINGS = {
+    "listed": lambda w: w[[3, -1, 3]].sin().sum() + w[IDS.numpy()].cos().sum(),
+    "some columns": lambda w: w[IDS, 1:3].sin().sum(),
+}
 NEAR_MISSES = {
+    "scaled norm": lambda w: (w * -0.1).abs().sum(),
+    "square of a net": lambda w: (w.abs() + w**2).square().sum() / 100,
+    "elements": lambda w: w.view(-1)[:5].sum() + w[[1, 2], [0, 3]].sum(),
     "cube": lambda w: (w**3).sum() / 10,
     "largest square": lambda w: (w**2).max(),
     "sum of norms": lambda w: w.norm(dim=1).sum(),
@@ -77,9 +88,9 @@ def clip(model):
     return [nn.utils.clip_grad_norm_(model.parameters(), 0.3)]
 
 
-@pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.parametrize("spelling", SPELLINGS | EAGER_SPELLINGS)
 def test_a_spelling_keeps_the_gradient_small_under_clipping(spelling):
-    both(loop(SPELLINGS[spelling], clip))
+    both(loop((SPELLINGS | EAGER_SPELLINGS)[spelling], clip))
 
 
 def all_spellings(w):
@@ -125,6 +136,20 @@ def test_what_the_program_keeps_or_changes_stays_right():
 
     with pytest.warns(tbe.SlowPathWarning):
         both(program)
+
+
+def test_a_flat_view_follows_the_table_and_what_was_made_of_it_does_not():
+    def program(model, optimizer, line):
+        loop(SPELLINGS["flat"])(model, optimizer, line)
+        flat = model.item.weight.view(-1)
+        squares, halves = flat**2, model.item.weight * 0.5
+        loop(SPELLINGS["flat"], steps=1)(model, optimizer, line)
+        seen = [own.detach().clone() for own in (flat, squares, halves)]
+        with torch.no_grad():
+            flat[:3] = 1
+        return seen
+
+    both(program)
 
 
 def test_a_scaler_unscales_a_penalty_and_sees_it_overflow():
