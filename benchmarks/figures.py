@@ -176,6 +176,12 @@ def _keyed() -> str:
     return _table(["", "Measured"], rows)
 
 
+def _raw_ids() -> str:
+    printed = (RESULTS / "raw_ids.txt").read_text(encoding="utf-8")
+    rows = [[name.capitalize(), f"{float(auc):.3f}"] for name, auc in re.findall(r"(?m)^(.*?) +AUC (.*)", printed)]
+    return _table(["Served copy", "AUC"], rows)
+
+
 TABLES: dict[str, Callable[[], str]] = {
     "machine": _machine,
     "programs": _programs,
@@ -187,6 +193,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "caches": _caches,
     "served": _served_models,
     "keyed": _keyed,
+    "raw_ids": _raw_ids,
     "sharded": _sharded,
 }
 
@@ -203,7 +210,7 @@ def files() -> dict[Path, str]:
     }
     pages = {
         page: _PLACE.sub(lambda found: found[1] + TABLES[found[2]]() + found[3], page.read_text(encoding="utf-8"))
-        for page in (ROOT / "README.md", ROOT / "docs" / "performance.md")
+        for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
     }
     return {ROOT / "docs" / "speed.svg": chart.draw(_with_means(series)), **pages}
 
@@ -211,7 +218,12 @@ def files() -> dict[Path, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.figures", description=__doc__)
     parser.add_argument("--runs", nargs="*", choices=RUNS, default=list(RUNS), help="with none, it only rewrites")
-    for name in parser.parse_args().runs:
+    parser.add_argument("--ratings", type=Path, help="MovieLens's ratings.csv, to rerun examples/raw_ids.py too")
+    args = parser.parse_args()
+    if args.ratings:
+        printed = subprocess.check_output([sys.executable, ROOT / "examples" / "raw_ids.py", "--data", args.ratings])
+        (RESULTS / "raw_ids.txt").write_bytes(printed)
+    for name in args.runs:
         command = [sys.executable, "-m", *RUNS[name].split(), "--json", str(RESULTS / f"{name}.json")]
         subprocess.run(command, cwd=ROOT, check=True)
     for path, text in files().items():

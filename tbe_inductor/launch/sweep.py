@@ -1,4 +1,4 @@
-"""The launch that applies a rule, with no gradient, to rows that a step did not look up."""
+"""The launch that applies rules, with no gradient, to rows that a step did not look up."""
 
 import itertools
 from collections.abc import Iterable
@@ -6,21 +6,18 @@ from typing import Any
 
 import torch
 
-from ..templates import RowType, Sweep, SweepRecord
+from ..templates import Sweep, SweepRecord
 from .launcher import Address, Buffer, Launcher
 from .update import Target
 
 
 class SweepPlan:
-    """Each target comes with its `Sweep.visits`."""
-
-    def __init__(self, launcher: Launcher, targets: Iterable[tuple[Target, str]]) -> None:
+    def __init__(self, launcher: Launcher, targets: Iterable[Target]) -> None:
         self.launcher, self._launches = launcher, []
         by_type: dict[Sweep, list[Target]] = {}
-        for target, visits in targets:
-            target = target._replace(state=target.state[-len(target.rule.state) :])  # a rule may need only the stamps
-            row_type = RowType(launcher.constant(target.weight.shape[1]), target.weight.dtype, target.rule)
-            by_type.setdefault(Sweep(launcher.backend, row_type, visits), []).append(target)
+        for target in targets:
+            source = Sweep(launcher.backend, launcher.constant(target.weight.shape[1]), target.passes)
+            by_type.setdefault(source, []).append(target)
         for source, own in by_type.items():
             rows = [launcher.constant(t.weight.shape[0]) for t in own]
             starts = [0, *itertools.accumulate(-(-count // source.rows_per_block) for count in rows)]
@@ -32,7 +29,8 @@ class SweepPlan:
                 ]
                 for target, first, count, start in zip(own, addresses, rows, starts, strict=False)
             ]
-            written = [buffer for target in own for buffer in target.written]
+            moves = any(rule.new_weight is not None for rule in source.rules)
+            written = [buffer for target in own for buffer in (*[target.weight] * moves, *target.state)]
             arguments = {"tables": launcher.records(records, lasting=True), "count": len(own), "blocks": starts[-1]}
             self._launches.append((source, {**arguments, "TABLE_BYTES": launcher.alignment(written)}, written))
 
@@ -44,7 +42,8 @@ class SweepPlan:
         for source, fixed, written in self._launches:
             arguments = {**fixed, "hypers": hypers}
             if source.backend == "triton":
-                shared = arguments["shared"] = self.launcher.empty([fixed["count"], source.shared_slots], torch.float32)
+                shape = [fixed["count"], source.shared_starts[-1] + 1]
+                shared = arguments["shared"] = self.launcher.empty(shape, torch.float32)
                 self.launcher.run(source, arguments, [shared], kernel="begin_sweep", programs=fixed["count"])
             warps = max(source.row_type.columns // 512, 1)
             self.launcher.run(source, arguments, written, programs=fixed["blocks"], warps=warps)

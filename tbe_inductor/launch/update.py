@@ -9,7 +9,7 @@ import torch
 from ..meta import Batch
 from ..rules import Rule
 from ..spec import Spec
-from ..templates import CHUNK, Inputs, RowType, TableRecord, Variant, sort_row_types
+from ..templates import CHUNK, Inputs, Pass, RowType, TableRecord, Variant, sort_row_types
 from .batches import batch_arguments, column_alignment, concatenate
 from .features import Location, feature_records
 from .launcher import Address, Buffer, Launcher, Size, floor_div, known_divisor
@@ -39,6 +39,7 @@ class Target(NamedTuple):
     cache: Buffer | None = None
     torch_step: Buffer | None = None
     id_index: Buffer | None = None  # of a table with keys, which tells a sweep how many rows have been used
+    passes: tuple[Pass, ...] = ()  # of the sweep that follows its update
 
     @property
     def counts(self) -> list[Buffer]:

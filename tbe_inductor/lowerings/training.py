@@ -8,6 +8,7 @@ from ..launch import PendingGradient, SweepPlan, Target, UpdatePlan, by_launch
 from ..ops import training
 from ..ops.training import TracedStep
 from ..rules import Rule
+from ..templates import Pass
 from . import checks, map_ids
 from .held import Terms, by_lookup
 from .launcher import GraphLauncher, LoweringState
@@ -25,22 +26,23 @@ def _(
         codegen.mark_written(inductor.last_call(training.update), _written_unseen(step, weights))
         return
 
-    targets, sweeps, tensors, remaining_seeds = {}, [], iter(state), iter(seeds)
+    targets, tensors, remaining_seeds = {}, iter(state), iter(seeds)
     kept, indexes = [], iter(seeds[len(seeds) - sum(table.keys is not None for table in step.tables) :])
     for table, weight in zip(step.tables, weights, strict=True):
         rule = Rule.by_key[table.rule]
         count, torch_step = (next(tensors) if has else None for has in (table.has_step, table.has_torch_step))
         own, seed = [next(tensors) for _ in rule.state], next(remaining_seeds) if rule.stochastic_rounding else None
-        target = targets[table.number] = Target(weight, rule, count, own, seed, table.first_hyper, None, torch_step)
+        index = None if table.keys is None else next(indexes)
+        passes = tuple(Pass(Rule.by_key[key], visits) for key, visits in table.passes)
+        target = Target(weight, rule, count, own, seed, table.first_hyper, None, torch_step, index, passes)
+        targets[table.number] = target
         if table.keys is not None:
-            target = target._replace(id_index=next(indexes))
             kept.append(map_ids.kept(target, *table.keys))
-        sweeps += [(target._replace(rule=Rule.by_key[key]), visits) for key, visits in table.sweeps]
     for group in by_launch(by_lookup(step.graded, grads), inductor.device_of):
         _update(group, targets, hypers)
-    if sweeps:
+    if swept := [target for target in targets.values() if target.passes]:
         launcher = GraphLauncher(inductor.device_of(hypers))
-        SweepPlan(launcher, sweeps).run(launcher.contiguous(hypers))
+        SweepPlan(launcher, swept).run(launcher.contiguous(hypers))
     if kept:
         map_ids.keep_up(kept)
 

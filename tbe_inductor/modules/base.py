@@ -125,9 +125,8 @@ class Lookup(nn.Module):
         if admits and not all(map(is_parameter, weights)):
             _refuse_computed(tables, weights)
         if not torch.compiler.is_compiling() and not distributed.is_running():  # DDP copies its buffers to all ranks
-            for name in self._keyed_names:
-                table = _compat.submodules(tables)[name]
-                if not isinstance(table, KeyedTable) or not table.owner.text:  # as in any copy
+            for table in tables._unowned():  # as in any copy
+                if table.keys:
                     table.refuse_if_overwritten()
         indexes = tables._indexes(self._keyed_names)
         given = batch if scales is None else Batch(batch.indices, batch.offsets, scales.detach(), batch.batch_sizes)

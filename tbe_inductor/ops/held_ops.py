@@ -136,7 +136,7 @@ def _norms(grads: Sequence[Any], ord: float = 2, dtype: torch.dtype | None = Non
             zip(positions, own.to(grads[positions[0]].device, dtype or grads[positions[0]].dtype), strict=True)
         )
     if others := [i for i, grad in enumerate(grads) if not isinstance(grad, HeldGradient)]:
-        found.update(zip(others, aten._foreach_norm([grads[i] for i in others], ord, dtype), strict=True))
+        found.update(zip(others, aten._foreach_norm.Scalar([grads[i] for i in others], ord, dtype), strict=True))
     return [found[i] if i in found else _other_norm(grad, ord, dtype=dtype) for i, grad in enumerate(grads)]
 
 
@@ -161,13 +161,14 @@ def _unscale(grads: list[Tensor], found_inf: Tensor, inverse: Tensor) -> None:
         found_inf.masked_fill_(~norms.are_finite([small[i] for i in positions], device).to(found_inf.device), 1)
     _mul_each(small, inverse)
     if others := [ordinary(grad) for grad in grads if not is_small(grad)]:
-        aten._amp_foreach_non_finite_check_and_unscale_(others, found_inf, inverse)
+        aten._amp_foreach_non_finite_check_and_unscale_.default(others, found_inf, inverse)
 
 
 def _mul_each(grads: list[Any], value: Any) -> None:
     factor, scale = _factor(value), _in_place(_mul)
     if others := [ordinary(grad) for grad in grads if factor is None or scale(grad, factor) is NotImplemented]:
-        aten._foreach_mul_(others, value)
+        # Given the choice, torch would print the tensor for each overload that refuses it, and so wait for a GPU.
+        (aten._foreach_mul_.Tensor if isinstance(value, Tensor) else aten._foreach_mul_.Scalar)(others, value)
 
 
 def _each(op: Any) -> Callable[..., None]:

@@ -25,7 +25,7 @@ class TracedTable(NamedTuple):
     first_hyper: int
     has_step: bool  # whether its state starts with each of these two counts
     has_torch_step: bool
-    sweeps: Sequence[tuple[str, str]]  # the key of each rule for rows with no gradient, and the rows that it visits
+    passes: Sequence[tuple[str, str]]  # of its sweep: the key of a rule, and the rows that it visits
     keys: Any = None  # if it has some: their fields, and the first value of each state that does not start from 0
 
 

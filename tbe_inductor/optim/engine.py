@@ -39,7 +39,6 @@ class Seat(NamedTuple):
     spec: TableSpec
     device: torch.device  # of its lookups
     target: Target
-    sweeps: Sequence[tuple[Target, str]] = ()
 
 
 class Engine(abc.ABC):
@@ -82,7 +81,7 @@ class Engine(abc.ABC):
     def forget(self) -> None:
         """Drops all that has been prepared, and with it every reference to the optimizer's state."""
         self._prepared: Prepared | None = None
-        self.seats, self._updater = {}, Updater({}, {})
+        self.seats, self._updater = {}, Updater({})
 
     def refresh(self, groups: Sequence[Group], wanted: Iterable[int] = ()) -> None:
         """Makes `seats` right. The tables that are `wanted` are about to be stepped."""
@@ -91,8 +90,7 @@ class Engine(abc.ABC):
             self._prepared = None
             self.upkeep.refresh()
             seats = self.seats = self._make_seats(groups, wanted)
-            sweeps = {number: seat.sweeps for number, seat in seats.items() if seat.sweeps}
-            self._updater = Updater({number: seat.target for number, seat in seats.items()}, sweeps)
+            self._updater = Updater({number: seat.target for number, seat in seats.items()})
             self._prepared = Prepared(*self._now(groups))
 
     def launch(self, due: Sequence[int], grads: Grads, hypers: Tensor | Sequence[float], commit: Commit) -> None:

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from ..rules import Rule, State, trace
-from ..templates import PERIOD
+from ..templates import PERIOD, Pass
 
 _COUNTERS = ("step", "counted", "watched")
 _FLAGS = ("maximize", "weight_decay", "decoupled_weight_decay", "momentum", "nesterov", "amsgrad", "centered")
@@ -123,21 +123,18 @@ class Formula:
     def has_stamps(self) -> bool:
         return self.sleeps or self.moves_all
 
-    def sweeps(self, dim: int) -> list[tuple[Rule, str]]:
-        """The rules that follow each update, and the rows that they visit."""
+    def passes(self, dim: int) -> tuple[Pass, ...]:
+        """Of the sweep that follows each update."""
         if not self.sleeps:
-            return [(self.rule(dim, for_sweep=True), "all")] * self.moves_all
+            return (Pass(self.rule(dim, for_sweep=True), "all"),) * self.moves_all
         if not self.momentum():
-            return [self.waking(dim)]
-        return [
-            *[(_shrinking(dim, self.options), "resting")] * self.flags.weight_decay,
-            (self.waking(dim)[0], "renewed"),
-            (self.rule(dim, True), "awake"),
-        ]
+            return (self.waking(dim),)
+        resting = (Pass(_shrinking(dim, self.options), "resting"),) * self.flags.weight_decay
+        return *resting, Pass(self.waking(dim).rule, "renewed"), Pass(self.rule(dim, True), "awake")
 
     @functools.cache  # noqa: B019 (formulas are few, and interned)
-    def waking(self, dim: int) -> tuple[Rule, str]:
-        """The sweep that brings sleeping rows up to date. Without momentum a row sleeps between any two gradients."""
+    def waking(self, dim: int) -> Pass:
+        """The pass that brings sleeping rows up to date. Without momentum a row sleeps between any two gradients."""
 
         def update(weight: Tensor, grad: Tensor, old: dict[str, Tensor], values: dict[str, Tensor]) -> Any:
             now, state = _stamp(values["step"] - 1), Values(**old)
@@ -145,7 +142,7 @@ class Formula:
             return weight, [*(getattr(state, name) for name in self.state()), now]
 
         rule = dataclasses.replace(self._traced(" catching up", update, dim), new_weight=None).interned()
-        return rule, "asleep" if self.momentum() else "watched"
+        return Pass(rule, "asleep" if self.momentum() else "watched")
 
     @functools.cache  # noqa: B019
     def rule(self, dim: int, for_sweep: bool = False) -> Rule:
@@ -182,9 +179,9 @@ def _shrinking(dim: int, options: tuple[str, ...]) -> Rule:
     """All that decoupled weight decay does to a sleeping row."""
 
     def update(weight: Tensor, grad: Tensor, old: dict[str, Tensor], values: dict[str, Tensor]) -> Any:
-        return weight * (1 - values["lr"] * values["weight_decay"]), [old["stamp"]]
+        return weight * (1 - values["lr"] * values["weight_decay"]), []
 
-    return trace("weight decay", update, dim, [State("stamp", True)], options)
+    return trace("weight decay", update, dim, (), options)
 
 
 def _stamp(steps: Tensor) -> Tensor:

@@ -57,10 +57,9 @@ class Clock:
 
     def alarm(self, state: Sequence[Tensor]) -> Callable[[], None]:
         """A call that wakes all rows. It is one kernel, so that it can come from any thread, and between any two."""
-        rule, visits = self.formula.waking(self.shape[1])
-        unused = self.stamps[:1]
-        target = Target(state[0], rule, self.ticks, [*state, self.stamps], torch_step=unused)
-        plan = SweepPlan(launcher_for(self.stamps.device), [(target, visits)])
+        waking, unused = self.formula.waking(self.shape[1]), self.stamps[:1]
+        target = Target(state[0], waking.rule, self.ticks, [*state, self.stamps], torch_step=unused, passes=(waking,))
+        plan = SweepPlan(launcher_for(self.stamps.device), [target])
         loader.load(*plan.sources)  # now, and not in a signal handler
         hypers, watched = torch.tensor(self.numbers, dtype=torch.float64, device=self.stamps.device), self.ticks[1]
 

@@ -140,9 +140,8 @@ class TorchTables(Engine):
         self._kept.append((weight, state, (*names, *["step"] * (number not in self.counts)) if names else ()))
 
         dim, ticks, stamps = weight.shape[1], clock and clock.ticks, [clock.stamps] if clock else []
-        target = Target(weight, formula.rule(dim), ticks, [*tensors, *stamps], None, first_hyper, None, count)
-        sweeps = [(target._replace(rule=rule, id_index=index), visits) for rule, visits in formula.sweeps(dim)]
-        return Seat(TableSpec(name, len(weight), dim), weight.device, target, sweeps)
+        target = Target(weight, formula.rule(dim), ticks, [*tensors, *stamps], None, first_hyper, None, count, index)
+        return Seat(TableSpec(name, len(weight), dim), weight.device, target._replace(passes=formula.passes(dim)))
 
     def _foreign_state(self, weight: Tensor) -> str:
         for name, own in entries_of(self.attributes["state"].get(weight, {})).items():
@@ -186,10 +185,9 @@ class TorchTables(Engine):
         groups = self.groups if self.formula else ()
         tables = [(w, self.formula_of(group)) for group in groups for w in group["params"] if owners.of(w)]
         sweeps = [
-            Sweep(backend, RowType(weight.shape[1], weight.dtype, rule), visits)
+            Sweep(backend, weight.shape[1], passes)
             for weight, formula in tables
-            if not owners.of(weight).is_rule  # type: ignore[union-attr]
-            for rule, visits in formula.sweeps(weight.shape[1])
+            if not owners.of(weight).is_rule and (passes := formula.passes(weight.shape[1]))  # type: ignore[union-attr]
         ]
         return {id(w): RowType(w.shape[1], w.dtype, formula.rule(w.shape[1])) for w, formula in tables}, sweeps
 

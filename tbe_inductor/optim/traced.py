@@ -84,12 +84,12 @@ def _plan(handle: Tensor, graded: tuple[int, ...]) -> tuple[tuple[int, ...], ...
 def _describe(handle: Tensor, on_host: bool, written: tuple[int, ...], graded: tuple[int, ...]) -> str:
     tables, described = named_by(handle), []
     for number in () if on_host else written:
-        _, _, target, sweeps = tables.seats[number]
+        target = tables.seats[number].target
         for tensor in (*target.counts, target.seed, *target.state):
             if tensor is not None:
                 engine.mark_static(tensor)
         counts = target.step is not None, target.torch_step is not None
-        keys = [(own.rule.key, visits) for own, visits in sweeps]
+        keys = [(rule.key, visits) for rule, visits in target.passes]
         described.append(
             TracedTable(number, target.rule.key, target.first_hyper, *counts, keys, tables.upkeep.describe(number))
         )

@@ -51,10 +51,10 @@ class CheckedUpdate(UpdatePlan):
 
 
 class Updater:
-    """Some targets by their numbers, the sweeps that follow their updates, and the plans of both."""
+    """Some targets by their numbers, and the plans of their updates and sweeps."""
 
-    def __init__(self, targets: Mapping[int, Target], sweeps: Mapping[int, Sequence[tuple[Target, str]]]) -> None:
-        self.targets, self.sweeps = targets, sweeps
+    def __init__(self, targets: Mapping[int, Target]) -> None:
+        self.targets, self._swept = targets, [number for number, target in targets.items() if target.passes]
         self._plans: dict[Hashable, Any] = {}
 
     def prepare(
@@ -66,12 +66,11 @@ class Updater:
             device = group[0].grad.device
             key = device, *[(gradient.spec, gradient.tables) for gradient in group]
             self._plan(key, CheckedUpdate, group, self.targets).prepare(group, hypers_on(device), commit)
-            if self.sweeps:
+            if self._swept:
                 swept.setdefault(device, set()).update(*(gradient.tables for gradient in group))
         for device, due in swept.items():
-            if numbers := tuple(number for number in self.sweeps if number in due):
-                sweeps = (sweep for number in numbers for sweep in self.sweeps[number])
-                plan = self._plan(numbers, SweepPlan, committing_launcher(device), sweeps)
+            if numbers := tuple(number for number in self._swept if number in due):
+                plan = self._plan(numbers, SweepPlan, committing_launcher(device), map(self.targets.get, numbers))
                 commit.launch(plan.launcher, functools.partial(plan.run, hypers_on(device)))
 
     def _plan(self, key: Hashable, make: Callable[..., Any], *arguments: Any) -> Any:

@@ -78,9 +78,8 @@ def render_with(source: Source, entry: Entry | None) -> str:
     if isinstance(source, Variant):
         op, context = "gather" if op == "lookup" and not source.pooled else op, _context(source)
     elif isinstance(source, Sweep):
-        rule: Any = source.row_type.rule
-        printers, context = [(CppPrinter if cpp else TritonPrinter)(rule)], {"source": source, "stochastic": False}
-        context.update(rule=rule, row_type=source.row_type, printers=printers, variant={"rules": [rule]})
+        printers = list(map(CppPrinter if cpp else TritonPrinter, source.rules))
+        context.update(printers=printers, variant=source, stochastic=False)
     signature = [f"{ctype} {name}" for ctype, name in zip(cpp_types(source), source.parameters, strict=True)]
     op = "base" if op == "prefetch" and not cpp else op  # Triton admits rows by kernels that the lookup has too
     template = _environment.get_template(f"cpp/{op}.cpp.jinja" if cpp else f"triton/{op}.py.jinja")

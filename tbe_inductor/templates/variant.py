@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ SCAN = 128  # ids that a Triton program takes at a time when it reads no rows
 CHUNK = 64  # sorted ids whose gradients one program sums ahead, if they are all one row's
 SEGMENT = 512  # ids whose rows one program sums ahead, if they are all in one bag
 IN_FLIGHT = 4096  # bytes of rows that a program loads before it uses any
+SWEPT = 1 << 16  # elements in a block of a C++ sweep, which with their state fit the second-level cache
 PERIOD = 2**23  # a row's stamp is a count of steps modulo this, which float32 holds exactly
 ARGUMENTS = 32  # addresses, and as many sizes, that one call of the C++ `describe` takes
 
@@ -205,23 +207,43 @@ class Variant:
 _interned = functools.cache(Variant)
 
 
-class Sweep(NamedTuple):
+class Pass(NamedTuple):
     """Applies a rule, with no gradient, to rows that have not had the last step. A negative stamp marks one asleep."""
 
-    backend: str
-    row_type: RowType
+    rule: Rule
     # "awake", "asleep", "all", or all while the state is "watched". Sleeping rows are also visited once a step as
     # "resting", and as "renewed" twice in each period of the stamps.
     visits: str
+
+
+class Sweep(NamedTuple):
+    """Makes its passes over a block of float32 rows while that is in the cache. Their stamps are their last state."""
+
+    backend: str
+    dim: int
+    passes: tuple[Pass, ...]
     op: str = "sweep"
 
     @property
-    def rows_per_block(self) -> int:
-        return 4096 if self.backend == "cpp" else 256
+    def rules(self) -> list[Rule]:
+        return [own.rule for own in self.passes]
 
     @property
-    def shared_slots(self) -> int:
-        return 1 + len(self.row_type.rule.per_table)  # type: ignore[union-attr]
+    def row_type(self) -> RowType:
+        return RowType(self.dim, torch.float32)
+
+    @property
+    def rows_per_block(self) -> int:
+        return min(max(SWEPT // self.row_type.columns, 64), 4096) if self.backend == "cpp" else 256
+
+    @property
+    def state_slots(self) -> int:
+        return max(len(rule.state) for rule in self.rules)
+
+    @property
+    def shared_starts(self) -> list[int]:
+        """Where each pass's values start among those that Triton computes once for each table. Then comes a flag."""
+        return [0, *itertools.accumulate(len(rule.per_table) for rule in self.rules)]
 
     @property
     def parameters(self) -> Parameters:

@@ -458,7 +458,7 @@ def test_the_objects_stay_what_they_were_and_release_undoes_it():
     optimizer.step(), scheduler.step()
     assert (isinstance(optimizer, optim.Adam), steps) == (True, [1])
     assert "Adam, fused" in tbe.explain(model, draw(0)).updates["item"]
-    assert list(tbe.kernels(model, draw(0))) == ["lookup", "update", "sweep", "sweep_2"]
+    assert list(tbe.kernels(model, draw(0))) == ["lookup", "update", "sweep"]
 
     torch.save([model, optimizer], file := io.BytesIO())
     assert b"tbe_inductor" not in file.getvalue()

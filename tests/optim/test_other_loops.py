@@ -108,7 +108,10 @@ class Counted(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
-def test_after_the_lookups_launches_do_not_grow_with_the_tables_and_nothing_waits(triton_device):
+def test_after_the_lookups_launches_do_not_grow_with_the_tables_and_nothing_waits(triton_device, monkeypatch):
+    printed = []
+    monkeypatch.setattr(torch.Tensor, "__repr__", lambda tensor: printed.append(tensor.shape) or "")
+
     def count(number):
         tables = nn.ModuleList(nn.Embedding(9, 4, device=triton_device) for _ in range(number))
         optimizer = tbe.optimize(tables, optim.Adam(tables.parameters()))
@@ -123,3 +126,8 @@ def test_after_the_lookups_launches_do_not_grow_with_the_tables_and_nothing_wait
     assert (few := count(2)) == count(5)
     assert few[0]["sort"] == 2  # for the norm, and for the update
     assert not few[0].keys() & {"_local_scalar_dense", "nonzero", "_coalesce"}
+    model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 1)).to(triton_device)
+    tbe.optimize(model)
+    model(IDS.to(triton_device)).sum().backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+    assert not printed  # as torch does to say that an overload does not fit
