@@ -26,7 +26,7 @@ quick: $(VENV)/.installed-test
 		tests/runtime/test_lookups.py tests/patterns/test_idioms.py tests/templates/test_snapshots.py
 
 accept: $(VENV)/.installed-test
-	EXPECTTEST_ACCEPT=1 $(BIN)/pytest tests/test_expectations.py tests/templates/test_snapshots.py
+	EXPECTTEST_ACCEPT=1 $(BIN)/pytest tests/test_expectations.py tests/templates/test_snapshots.py tests/keyed/test_kernel_text.py
 	EXPECTTEST_ACCEPT=1 $(BIN)/pytest tests/test_docs.py -k api
 	$(BIN)/ruff format tests/test_expectations.py
 

@@ -23,6 +23,10 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
+# For a test of host code, which Triton's interpreter would only repeat.
+on_one_back_end = pytest.mark.parametrize("device", ["cpp", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
+
+
 def as_numpy(tensor):
     return tensor.detach().double().cpu().numpy().copy()
 

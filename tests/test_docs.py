@@ -15,8 +15,11 @@ import torch
 import tbe_inductor as tbe
 from docs import reference
 
+from .rig import slow
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+WHOLE_PROGRAMS = ("compiling", "deployment", "serving", "tutorial")
 OPTIONAL = ("accelerate", "fbgemm_gpu", "lightning", "torchrec")
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 
@@ -60,7 +63,11 @@ def namespace(tmp_path, monkeypatch):
         state.GradientState._reset_state()
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.stem)
+@pytest.mark.parametrize(
+    "page",
+    [slow(page) if page.stem in WHOLE_PROGRAMS else page for page in PAGES if blocks(page, "python")],
+    ids=lambda page: page.stem,
+)
 def test_a_page_runs_from_top_to_bottom(page, namespace):
     run(page, namespace)
 

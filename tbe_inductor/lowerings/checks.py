@@ -12,7 +12,7 @@ from ..meta import Batch
 from ..runtime import bounds
 from ..spec import Spec
 from ..templates import BoundsErrors, Helper
-from . import package
+from . import cpp, package
 from .launcher import GraphLauncher, LoweringState
 from .templates import Global
 
@@ -46,7 +46,8 @@ def check_sizes(launcher: GraphLauncher, spec: Spec, batch: Batch, example: Batc
 
     layout = launcher.layout([len(BoundsErrors._fields)], torch.int64)
     inputs = [*filter(inductor.is_buffer, vectors), *stored] if inductor.has_cpp_wrapper() else []
-    errors = codegen.Statement(launcher.device, write, inputs, [*sizes, *(batch_sizes or ())], layout=layout)
+    kind = cpp.Words if launcher.has_words else codegen.Statement
+    errors = kind(launcher.device, write, inputs, [*sizes, *(batch_sizes or ())], layout=layout)
     launcher.after.append(errors)
     return errors
 

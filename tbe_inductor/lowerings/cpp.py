@@ -9,9 +9,26 @@ import torch
 from .._compat import codegen, inductor
 from ..launch import Address, Length
 from ..runtime.loader import cpu_stamp, require_cpp_toolchain
-from ..templates import ARGUMENTS, Helper, Source, cpp_types, render
+from ..templates import ARGUMENTS, Helper, Source, cpp_types, render, render_host
 
 _DESCRIBE = Helper("describe", "cpp")
+
+
+class Words(codegen.Statement):
+    """An int64 buffer of a C++ wrapper that is no tensor. A small model's package would notice what those cost."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.writers.append(self._declare)
+        self.is_kept = True
+        inductor.keep_from_reuse([inductor.name_of(self)])
+
+    def should_allocate(self) -> bool:
+        return False
+
+    def _declare(self, wrapper: Any, node: Any) -> None:
+        define_host(wrapper)
+        codegen.write_line(wrapper, f"const tbe::Words {self.name}({node.shape[0]});")
 
 
 def launch(
@@ -54,6 +71,12 @@ def describe(device: torch.device, records: Any, rows: Sequence[Sequence[Any]], 
     buffers = [field.buffer for field in fields if isinstance(field, Address | Length)]
     sizes = [field.buffer.shape[0] if isinstance(field, Length) else field for field in fields]
     codegen.Statement(device, write, [records, *buffers, *after], sizes, [records])
+
+
+def define_host(wrapper: Any) -> None:
+    """What all lookups under a C++ wrapper share."""
+    text = render_host(not inductor.is_package())
+    codegen.define_once(wrapper, "tbe_host", "", lambda _: codegen.write_header(wrapper, text))
 
 
 def _stretches(fields: Sequence[Any]) -> Iterator[tuple[int, list[int], list[str], list[str]]]:

@@ -40,6 +40,7 @@ class GraphLauncher(Launcher):
 
     def __init__(self, device: torch.device) -> None:
         self.backend, self.device = LoweringState.of_graph().backend or backend_for(device), device
+        self.has_words = self.backend == "cpp" and inductor.has_cpp_wrapper()
         self.after: list[Any] = []  # buffers that have to be complete before any launch
         self.aligned: set[str] = set()  # inputs on the CPU that start at a multiple of 16 bytes
         self.into_cat = False  # whether an output's layout is left to the `cat` that it is a piece of
@@ -99,7 +100,7 @@ class GraphLauncher(Launcher):
 
     def records(self, rows: Sequence[Sequence[Any]], lasting: bool = False) -> Any:
         rows = [[_in_memory(field) for field in row] for row in rows]
-        records = self.empty([len(rows) * len(rows[0])], torch.int64)
+        records = self.words(len(rows) * len(rows[0]))
         (cpp if self.backend == "cpp" else templates).describe(
             self.device, codegen.in_memory(records), rows, self.after
         )
@@ -107,8 +108,14 @@ class GraphLauncher(Launcher):
         return records
 
     def errors(self) -> Any:
-        shape = [len(BoundsErrors._fields)]
-        return self.empty(shape, torch.int64) if self.backend == "cpp" else self.full(shape, 0, torch.int64)
+        count = len(BoundsErrors._fields)
+        return self.words(count) if self.backend == "cpp" else self.full([count], 0, torch.int64)
+
+    def words(self, count: int) -> Any:
+        """Memory that only our kernels use."""
+        if not self.has_words:
+            return self.empty([count], torch.int64)
+        return codegen.boxed(cpp.Words(self.device, lambda *_: None, layout=self.layout([count], torch.int64)))
 
     def run(
         self,

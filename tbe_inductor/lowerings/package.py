@@ -13,7 +13,7 @@ from ..meta import Batch, info_B_num_bits, output_shape
 from ..ops import library
 from ..runtime import cache
 from ..spec import Spec, dtype_name
-from ..templates import render_host
+from . import cpp
 from .launcher import GraphLauncher
 
 
@@ -107,9 +107,7 @@ def literal(text: str) -> str:
 
 def _features(wrapper: Any, spec: Spec) -> str:
     """Names what messages say of the features. It comes first, so it also defines what all lookups share."""
-    codegen.define_once(
-        wrapper, "tbe_host", "", lambda _: codegen.write_header(wrapper, render_host(not inductor.is_package()))
-    )
+    cpp.define_host(wrapper)
     rows = (spec.tables[feature.table].rows for feature in spec.features)
     items = ", ".join(
         f"{{{literal(spec.label(t))}, {literal(spec.ids_label(t))}, {count}, {spec.stock:d}}}"

@@ -179,7 +179,8 @@ def _lookup_for(weight: Tensor, options: Options, input: Any) -> LookUp | None:
 
 def _look_up(function: Any, name: str, args: Any, kwargs: Any) -> Tensor | None:
     if name == "__getitem__":
-        weight, (ids, *columns) = args[0], args[1] if type(args[1]) is tuple and args[1] else [args[1]]
+        weight, index = args
+        ids, *columns = list(index) if type(index) is tuple and index else [index]
         is_by_rows = len(columns) < 2 and all(own is Ellipsis or type(own) is slice for own in columns)
         output = _rows(weight, _as_ids(ids), counts_back=True) if is_by_rows else None
         output = output[..., columns[0]].contiguous() if output is not None and slice in map(type, columns) else output

@@ -148,7 +148,8 @@ def _describe(table: AnyTable) -> str:
         and owners.is_tiny(table.weight)
     ):
         return "by torch, as it is too small to gain, unless its lookup is compiled"
-    places = ((own, group) for own in optimized.engines() for group in own.groups if own.formula)
+    engines = optimized.engines()
+    places = ((own, group) for own in engines for group in own.groups if own.formula)
     engine, group = next((p for p in places if any(own is table.weight for own in p[1]["params"])), (None, {}))
     if engine is None:
         return "fused, by the optimizer that first steps it"

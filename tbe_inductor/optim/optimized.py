@@ -21,8 +21,9 @@ _taken: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 _HOOKS = "_tbe_hooks"
 
 
-def engines() -> list[TorchEngine]:
-    return [vars(optimizer)["_tbe"] for optimizer in list(_taken)]
+def engines() -> dict[TorchEngine, torch.optim.Optimizer]:
+    """An engine works only while its optimizer lives, and one that is garbage may be collected at any moment."""
+    return {vars(optimizer)["_tbe"]: optimizer for optimizer in list(_taken)}
 
 
 def take(optimizer: torch.optim.Optimizer) -> TorchEngine:

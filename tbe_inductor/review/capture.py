@@ -43,7 +43,8 @@ def kernels(model: nn.Module, *args: Any, target: str = "cuda", **kwargs: Any) -
     # Detached, so that the backward stays out of any graph that made the arguments.
     args, kwargs = map_leaves(Tensor, lambda t: t.detach().requires_grad_(t.requires_grad), (args, kwargs))
     rules = dict.fromkeys(table.optimizer._tbe for table in find_tables(model) if table.optimizer is not None)
-    inputs, launches = _tensors((args, kwargs)), Launches(_BACKENDS[target], [*rules, *optimized.engines()])
+    inputs, engines = _tensors((args, kwargs)), optimized.engines()
+    launches = Launches(_BACKENDS[target], [*rules, *engines])
     backend = functools.partial(_batched, launches)
     with Undo(model, inputs) as undo, dry_run.traced(model, backend) as traced, _DryRun(launches, undo):
         outputs = [output for output in _tensors(traced(*args, **kwargs)) if output.requires_grad]

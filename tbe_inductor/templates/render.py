@@ -107,6 +107,7 @@ def triton_parameters(source: Source, kernel: str) -> list[str]:
     return [argument.arg for argument in functions[kernel].args.args]
 
 
+@functools.cache
 def render_host(in_python: bool) -> str:
     """The checks and errors of Inductor's C++ wrapper, under `torch.compile` or else in a package."""
     return _environment.get_template("cpp/host.h.jinja").render(in_python=in_python)

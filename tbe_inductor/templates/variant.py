@@ -116,17 +116,20 @@ class Variant:
     def of(op: str, specs: Sequence[Spec], row_types: Iterable[RowType], inputs: Inputs) -> "Variant":
         """The variant that serves the features of all `specs` in one launch. Equal variants are one object."""
         tables = [table for spec in specs for table in spec.tables]
+        bounds_check = max((spec.bounds_check for spec in specs), key=("error", "warn", "ignore").index)
+        # An option that costs a C++ update nothing is always on, which saves compiling it twice.
+        is_free = op == "update" and inputs.backend == "cpp"
         return _interned(
             op,
             sort_row_types(row_types),
             inputs,
             any(spec.pooled for spec in specs) or inputs.variable_batch,
-            any(table.pooling == "mean" for table in tables),
-            any(table.padding_idx is not None for table in tables),
+            any(table.pooling == "mean" for table in tables) or (is_free and inputs.variable_batch),
+            any(table.padding_idx is not None for table in tables) or is_free,
             inputs.weighted and any(table.masked for table in tables),
             any(table.pruning for table in tables),
             any(table.placement == "cached" for table in tables),
-            max((spec.bounds_check for spec in specs), key=("error", "warn", "ignore").index),
+            bounds_check,
         )
 
     @property

@@ -109,6 +109,7 @@ def test_a_table_that_is_to_be_copied_has_to_fit_its_buffer(built):
     assert_close(package(*batch), scores(built.weights, *batch))
 
 
+@pytest.mark.slow
 def test_a_cpp_program_serves_good_and_bad_batches_from_several_threads(built, tmp_path):
     root, source = Path(torch.__file__).parent, Path(example.__file__).with_name("serve.cpp")
     flags = f"-std=c++20 -pthread -I{root}/include -L{root}/lib -Wl,-rpath,{root}/lib".split()

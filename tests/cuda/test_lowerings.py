@@ -14,7 +14,7 @@ from tbe_inductor.lowerings import templates
 
 from .. import oracle
 from ..optim.test_optimize import OPTIMIZERS
-from ..rig import Rig, as_numpy, assert_close, assert_same_bits, our_python, slow, snapshot
+from ..rig import Rig, as_numpy, assert_close, assert_same_bits, our_python, snapshot
 from ..serving.rig import Served
 from ..test_programs import MOVIELENS, ROOT
 from .card import batch_lookups, moved
@@ -105,7 +105,8 @@ def plain_loss(parameters, dense, ids):
     return (torch.cat([(dense @ bottom.T + bottom_bias).relu(), *pooled], 1) @ top.T + top_bias).square().mean()
 
 
-@pytest.mark.parametrize("stock", [slow(False), True], ids=["ours", "stock"])
+@pytest.mark.parametrize("stock", [False, True], ids=["ours", "stock"])
+@pytest.mark.slow
 def test_a_dlrms_whole_step_is_one_partition(gpu, stock):
     model = DLRM(stock).to(gpu.device)
     expected = [parameter.detach().clone().requires_grad_() for parameter in model.parameters()]
@@ -153,7 +154,8 @@ def follows_eager(gpu, ours, theirs, batches):
     return gpu.codes[-1]
 
 
-@pytest.mark.parametrize("name", ["Adam", slow("AdamW")])
+@pytest.mark.parametrize("name", ["Adam", "AdamW"])
+@pytest.mark.slow
 def test_a_whole_step_under_optimize_moves_the_rows_that_torch_moves(gpu, name):
     def training(model, line):
         optimizer = OPTIMIZERS[name](model.parameters())

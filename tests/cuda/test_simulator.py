@@ -32,6 +32,7 @@ def mlp():
     return nn.Sequential(nn.Linear(12, 20), nn.ReLU(), nn.Linear(20, 7), nn.Sigmoid(), nn.Linear(7, 1))
 
 
+@pytest.mark.slow
 def test_forward_and_backward_serve_every_batch_size(gpu):
     model, reference = mlp(), mlp()
     compiled = gpu.compile(lambda x: model(x).square().sum())
@@ -271,6 +272,7 @@ def test_a_freed_buffer_is_garbage(gpu, sum_rows):
 
 
 @pytest.mark.parametrize("aot", [False, True])
+@pytest.mark.slow
 def test_cpp_is_generated_and_well_formed(gpu, sum_rows, aot):
     inputs = torch.zeros(5, 3, 2, 256), torch.zeros(4, dtype=torch.int64)
     source = gpu.cpp_source(lambda table, counts: sum_rows(table + 1, counts, True), *inputs, aot=aot)

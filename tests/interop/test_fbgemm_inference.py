@@ -80,6 +80,7 @@ def test_every_format_is_looked_up_at_any_batch_size(compiled):
 @hypothesis.given(
     st.sampled_from(["SUM", "weighted", "MEAN", "NONE"]), st.booleans(), st.integers(1, 5), st.integers(0, 999)
 )
+@pytest.mark.slow
 def test_lookups_match_fbgemm(theirs, pooling, as_array, B, seed):
     kinds = KINDS[:3] if pooling == "NONE" else KINDS
     torch.manual_seed(seed)

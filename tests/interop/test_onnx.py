@@ -37,6 +37,7 @@ def inputs(call):
     return [x.detach() for x in (call.indices, call.offsets, call.weights) if x is not None]
 
 
+@pytest.mark.slow
 def test_every_row_format_and_row_map_is_exported_as_it_is_stored():
     rig = Served()
     exported = Exported(rig.module, *inputs(rig.draw(weighted=True)))

@@ -130,13 +130,14 @@ def test_empty_batches_compile(device):
 
 
 def test_one_graph_trains_each_instance_and_not_another():
-    rig = Rig().attach()
+    rig = Rig().attach(in_backward=True)
     twin = copy.deepcopy(rig.module)
-    tbe.optim.RowwiseAdagrad(twin, lr=0.1)
+    tbe.optim.RowwiseAdagrad(twin, lr=0.1, in_backward=True)
     counter = counted(rig, lambda module, call: module(call.indices, call.offsets).sum())
     call, before = rig.draw(), snapshot(twin)
     rig.forward(rig.module, call).backward()
     assert_same_bits(snapshot(twin), before)
+    assert not snapshot(rig.module)[0].equal(before[0])
     rig.forward(twin, call).backward()
     assert_same_bits(snapshot(twin), snapshot(rig.module))
     assert counter.frame_count == 1
@@ -183,8 +184,10 @@ def test_a_gradient_outlives_the_graph_that_submitted_it(device, model):
         return model(lambda shift: bags((ids + shift) % 9, offsets), x, matrix).square().sum()
 
     for module, function in ((bags, loss), (twin, torch.compile(loss, fullgraph=True))):
-        tbe.optim.SGD(module, lr=0.01)
+        optimizer, before = tbe.optim.SGD(module, lr=0.01), snapshot(module)
         function(module).backward()
+        optimizer.step()
+        assert not snapshot(module)[0].equal(before[0])
     torch.testing.assert_close(snapshot(twin), snapshot(bags))
 
 

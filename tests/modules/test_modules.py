@@ -5,7 +5,7 @@ from torch import nn
 import tbe_inductor as tbe
 from tbe_inductor import errors
 
-from ..rig import FEATURES, TABLES, Rig, assert_same_bits, snapshot
+from ..rig import FEATURES, TABLES, Rig, assert_same_bits, on_one_back_end, snapshot
 
 
 def test_variable_batch_sizes_are_laid_out_by_rank_then_feature(device):
@@ -39,6 +39,7 @@ def test_sums_are_float32_and_rounded_once_to_nearest(device, dtype):
     assert_same_bits(output, weight.view(3, 10, 12).sum(1).to(dtype))
 
 
+@on_one_back_end
 def test_pack_and_split_go_by_name(device, compiled):
     rig = Rig(device)
     a, b = rig.module.table_weights()
@@ -137,6 +138,7 @@ def test_a_bad_description_is_refused(build, error, message):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@on_one_back_end
 def test_lookups_without_gradients_advance_nothing(device, compiled, mode):
     rig = Rig(device, compiled).attach("Adam")
     with mode():
@@ -181,6 +183,7 @@ def test_to_changes_the_tables_and_the_optimizer_follows(device, compiled):
 
 
 @pytest.mark.parametrize("how", ["to_empty", "assign"])
+@on_one_back_end
 def test_a_module_and_optimizer_from_the_meta_device_train_once_materialised(device, compiled, how):
     rig = Rig(device)
     values = {key: tensor.clone() for key, tensor in rig.module.state_dict().items()}

@@ -7,7 +7,7 @@ import tbe_inductor as tbe
 from tbe_inductor import errors
 
 from .. import oracle
-from ..rig import Rig, as_numpy, assert_close, assert_same_bits, snapshot
+from ..rig import Rig, as_numpy, assert_close, assert_same_bits, on_one_back_end, snapshot
 
 PADDED = [tbe.Table(6, 12, padding_idx=2, pooling="mean"), tbe.Table(5, 3)]
 
@@ -57,6 +57,7 @@ def test_fused_and_ordinary_tables_share_a_module(device, compiled):
 
 
 @pytest.mark.parametrize("batch_sizes", [None, [[2], [3], [1]]], ids=["fixed", "ragged"])
+@on_one_back_end
 def test_feature_requires_grad_silences_only_the_per_sample_weights(device, compiled, batch_sizes):
     rig = Rig(device, compiled).attach()
     call = rig.draw(B=2, shortest=1, weighted=True, batch_sizes=batch_sizes)

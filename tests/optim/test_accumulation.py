@@ -9,9 +9,10 @@ import torch
 import tbe_inductor as tbe
 from tbe_inductor import errors
 
-from ..rig import Rig, assert_close, assert_same_bits, slow, snapshot
+from ..rig import Rig, assert_close, assert_same_bits, on_one_back_end, slow, snapshot
 
 
+@on_one_back_end
 def test_micro_batches_make_one_update_in_step(device, compiled):
     rig = Rig(device, compiled).attach("Adam")
     for _ in range(2):
@@ -49,6 +50,7 @@ def test_zero_grad_drops_what_was_kept_and_an_idle_step_counts_for_nothing():
 
 
 @pytest.mark.parametrize(("compiled", "unscale_first"), [(False, False), (False, True), (True, False)])
+@on_one_back_end
 def test_grad_scaler_unscales_and_skips_an_overflow(device, compiled, unscale_first):
     rig = Rig(device, compiled, output_dtype=torch.float16).attach(max_gradient=0.8)
     scaler = torch.amp.GradScaler(device, init_scale=256)

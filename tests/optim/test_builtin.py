@@ -4,13 +4,13 @@ import torch
 import tbe_inductor as tbe
 from tbe_inductor import errors
 
-from ..rig import Rig, assert_same_bits, snapshot
+from ..rig import Rig, assert_same_bits, slow, snapshot
 
 NAMES = [name for name in tbe.optim.__all__ if name != "FusedOptimizer"]
 
 
 # A compiled graph holds the text that an eager call runs. test_properties.py compiles each optimizer.
-@pytest.mark.parametrize(("name", "compiled"), [*((name, False) for name in NAMES), ("PartialRowwiseAdam", True)])
+@pytest.mark.parametrize(("name", "compiled"), [*((name, False) for name in NAMES), slow("PartialRowwiseAdam", True)])
 def test_each_optimizer_under_both_decays_and_the_limits(device, compiled, name):
     """Two groups, so that one kernel holds both decay modes."""
     rig = Rig(device, compiled)
@@ -52,6 +52,7 @@ def test_eps_zero_gives_no_nan(device):
     rig = Rig(device).attach(eps=0.0)
     before = snapshot(rig.module)
     (rig.run(rig.draw()).sum() * 0).backward()
+    rig.optimizer.step()
     assert_same_bits(snapshot(rig.module), before)
 
 

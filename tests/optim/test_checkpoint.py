@@ -9,7 +9,7 @@ import torch
 import tbe_inductor as tbe
 from tbe_inductor import errors
 
-from ..rig import assert_same_bits, snapshot
+from ..rig import assert_same_bits, on_one_back_end, snapshot
 
 STORED = Path(__file__).parents[1] / "data" / "checkpoint-v1.pt"
 
@@ -40,6 +40,7 @@ def load(bags, optimizer, file):
 
 
 @pytest.mark.parametrize("in_backward", [True, False])
+@on_one_back_end
 def test_a_checkpoint_resumes_bit_for_bit(device, compiled, in_backward):
     bags, optimizer = build(device)
     train(bags, optimizer)

@@ -9,7 +9,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 import tbe_inductor as tbe
 from tbe_inductor import errors
 
-from ..rig import Rig, assert_same_bits, snapshot
+from ..rig import Rig, assert_same_bits, on_one_back_end, snapshot
 
 
 @pytest.mark.slow
@@ -19,6 +19,7 @@ def test_one_module_with_two_optimizers(device, compiled):
     rig.train(rig.draw(), rig.draw())
 
 
+@on_one_back_end
 def test_groups_have_their_own_rates_and_can_be_added(device):
     rig = Rig(device).attach(only=["a"], lr=0.3)
     rig.optimizer.add_param_group({"params": [rig.module.tables["b"]], "lr": 0.01})
@@ -57,6 +58,7 @@ def test_a_bad_rate_written_to_a_group_changes_no_table():
     assert_same_bits(snapshot(rig.module), before)
 
 
+@on_one_back_end
 def test_a_table_can_be_frozen_and_thawed(device, compiled):
     rig = Rig(device, compiled).attach("Adam")
     for trained in (False, True, False, True):

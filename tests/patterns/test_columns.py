@@ -99,6 +99,7 @@ class Scores(nn.Module):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_a_package_reads_ids_where_they_lie(tmp_path):
     def batch(B):
         return draw(B), torch.randint(9, (B,)), torch.randint(9, (B,))

@@ -28,7 +28,8 @@ def test_every_idiom_is_batched_and_every_near_miss_keeps_its_result(triton_devi
         assert backend.report.fused == [tables_of(POOLED, dim), tables_of([n for n in FUSED if n not in POOLED], dim)]
 
 
-@pytest.mark.parametrize("fused", [False, slow(True)], ids=["torch.optim", "tbe.optim"])
+@pytest.mark.parametrize("fused", [False, True], ids=["torch.optim", "tbe.optim"])
+@pytest.mark.slow
 def test_one_graph_of_inductors_serves_every_batch_size_and_length(fast_device, fused):
     names = [name for name in POOLED if not (fused and IDIOMS[name].functional)]
     model = Model([(name, 3) for name in names] + [("sum", 1), ("sequence", 3)]).to(fast_device)

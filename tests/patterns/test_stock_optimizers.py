@@ -213,7 +213,7 @@ class Ragged(nn.Module):
 )
 def test_a_bad_batch_names_its_table_and_changes_nothing(batched, ids, a, b, error, message):
     model = Ragged()
-    before = rig.snapshot(model, optimizer := tbe.optim.SGD(model))
+    before = rig.snapshot(model, optimizer := tbe.optim.SGD(model, in_backward=True))
     run = torch.compile(model, backend=Rewritten()) if batched else model
     with pytest.raises(error, match=message) as raised:
         run(*map(torch.tensor, (ids, a, b))).sum().backward()

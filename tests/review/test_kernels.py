@@ -268,3 +268,11 @@ def test_a_snapshot_is_written_only_when_accepted_and_a_change_shows_as_a_diff(t
 def test_a_model_without_kernels_cannot_be_pinned(tmp_path):
     with pytest.raises(tbe.errors.UsageError, match="nothing to pin"):
         tbe.testing.assert_expected_kernels(nn.Linear(2, 2), torch.ones(2), path=tmp_path / "empty.expect")
+
+
+def test_another_models_optimizer_may_be_collected_during_the_call():
+    other = torch.nn.Embedding(9, 4)
+    optimizers = [tbe.optimize(other, torch.optim.Adam(other.parameters()))]
+    bags = tbe.EmbeddingBags([tbe.Table(9, 4)]).requires_grad_(False)
+    bags.register_forward_hook(lambda *_: optimizers.clear())
+    assert list(tbe.kernels(bags, torch.tensor([1]), torch.tensor([0, 1]))) == ["lookup"]

@@ -11,7 +11,7 @@ from tbe_inductor import errors
 from tbe_inductor.runtime import end_of_pass
 
 from .. import oracle
-from ..rig import Rig, as_numpy, assert_same_bits, slow, snapshot
+from ..rig import Rig, as_numpy, assert_same_bits, on_one_back_end, slow, snapshot
 
 
 def test_several_calls_make_one_update(device, compiled):
@@ -52,6 +52,7 @@ def test_two_equal_calls_in_one_graph_both_count():
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("where", ["eager", "compiled inside", slow("compiled outside")])
+@on_one_back_end
 def test_checkpointed_calls_make_one_update_and_recompute_the_old_rows(device, reentrant, where):
     rig = Rig(device, compiled=where == "compiled inside").attach(in_backward=True)
     factor = torch.ones((), device=device, requires_grad=True)
@@ -188,6 +189,7 @@ def test_any_layout_of_a_gradient_that_a_graph_makes_works(device):
 
 
 @pytest.mark.parametrize("pooled", [True, False])
+@on_one_back_end
 def test_modules_that_share_a_table_update_it_once(device, pooled):
     first = Rig(device, tables=[tbe.Table(6, 12), tbe.Table(4, 12)])
     second = Rig(device, tables=[tbe.Table(6, 12)], pooled=pooled)

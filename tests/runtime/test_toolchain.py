@@ -61,6 +61,7 @@ torch.testing.assert_close(train(model, compiled, tbe.optimize), expected, rtol=
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("clang++"), reason="needs clang++ on Linux")
+@pytest.mark.slow
 def test_the_kernels_are_right_under_clang_and_keep_to_torchs_threads():
     """Inductor has clang's regions run on libomp, while the `omp_*` functions bind to torch's libgomp."""
     run(TRAINING, CXX="clang++", OMP_NUM_THREADS="8", TORCHINDUCTOR_COMPILE_THREADS="1")

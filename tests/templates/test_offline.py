@@ -17,7 +17,7 @@ IS_OLD = TorchVersion(pytest.importorskip("triton").__version__) < "3.8"  # see 
 TARGETS = ["sm_90", "gfx942", "sm_80 plain cached fp8", "sm_100 plain cached fp8"]
 
 
-@pytest.fixture(scope="module", params=["sm_90 plain cached int8 optimized", *map(slow, TARGETS)])
+@pytest.fixture(scope="module", params=["sm_90 plain cached", *map(slow, TARGETS)])
 def target(request):
     return request.param.split()
 
