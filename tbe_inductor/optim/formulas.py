@@ -129,8 +129,8 @@ class Formula:
             return (Pass(self.rule(dim, for_sweep=True), "all"),) * self.moves_all
         if not self.momentum():
             return (self.waking(dim),)
-        resting = (Pass(_shrinking(dim, self.options), "resting"),) * self.flags.weight_decay
-        return *resting, Pass(self.waking(dim).rule, "renewed"), Pass(self.rule(dim, True), "awake")
+        decay = (Pass(_shrinking(dim, self.options), "untouched"),) * self.flags.weight_decay
+        return *decay, Pass(self.waking(dim).rule, "renewed"), Pass(self.rule(dim, True), "awake")
 
     @functools.cache  # noqa: B019 (formulas are few, and interned)
     def waking(self, dim: int) -> Pass:
@@ -152,6 +152,8 @@ class Formula:
             stamp = _stamp(values["step"] - int(for_sweep))
             if self.sleeps and not for_sweep:  # which visits only rows that had the step before
                 self._decay(state, _age(stamp, state.stamp) - 1, values)
+            elif self.sleeps:  # a pass of its own has decayed the weights
+                hyper.weight_decay = 0
             weight = self.update(weight, grad, state, hyper)
             if for_sweep and (momentum := self.momentum()):
                 # Without sleep it would end among the subnormals, which some CPUs take a hundred cycles over.
@@ -160,23 +162,24 @@ class Formula:
                     rests = self.is_at_rest(weight, state, hyper) & (hyper.watched == 0)
                     is_zero, stamp = is_zero | rests, torch.where(rests, -stamp, stamp)
                 setattr(state, momentum, torch.where(is_zero, 0, getattr(state, momentum)))
-            return weight, [*(getattr(state, name) for name in self.state()), *[stamp] * self.has_stamps]
+            return weight, [*(getattr(state, name) for name in self.state()), *[stamp] * is_stamped]
 
-        return self._traced(" with no gradient" * for_sweep, update, dim)
+        is_stamped = self.sleeps if for_sweep else self.has_stamps  # a sweep of all rows stamps them itself
+        return self._traced(" with no gradient" * for_sweep, update, dim, is_stamped)
 
     def _decay(self, state: Values, steps: Tensor, values: dict[str, Tensor]) -> None:
         for name, option in self.decays().items():
             setattr(state, name, getattr(state, name) * (steps * values[option].log().clamp(min=-80)).exp())
 
-    def _traced(self, title: str, update: Any, dim: int) -> Rule:
-        state = [*(State(name, False) for name in self.state()), *[State("stamp", True)] * self.has_stamps]
+    def _traced(self, title: str, update: Any, dim: int, is_stamped: bool = True) -> Rule:
+        state = [*(State(name, False) for name in self.state()), *[State("stamp", True)] * is_stamped]
         options = (*self.options, *("l1", "l2") * self.is_penalised)
         return trace(type(self).__name__ + title, update, dim, state, options, counters=_COUNTERS)
 
 
 @functools.cache
 def _shrinking(dim: int, options: tuple[str, ...]) -> Rule:
-    """All that decoupled weight decay does to a sleeping row."""
+    """Decoupled weight decay."""
 
     def update(weight: Tensor, grad: Tensor, old: dict[str, Tensor], values: dict[str, Tensor]) -> Any:
         return weight * (1 - values["lr"] * values["weight_decay"]), []

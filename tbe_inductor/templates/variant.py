@@ -214,8 +214,8 @@ class Pass(NamedTuple):
     """Applies a rule, with no gradient, to rows that have not had the last step. A negative stamp marks one asleep."""
 
     rule: Rule
-    # "awake", "asleep", "all", or all while the state is "watched". Sleeping rows are also visited once a step as
-    # "resting", and as "renewed" twice in each period of the stamps.
+    # "awake", "asleep", those as they are "renewed" twice in each period of the stamps, or all while the state is
+    # "watched". An elementwise rule may visit "all", which stamps them, or all that are "untouched".
     visits: str
 
 
@@ -241,7 +241,7 @@ class Sweep(NamedTuple):
 
     @property
     def state_slots(self) -> int:
-        return max(len(rule.state) for rule in self.rules)
+        return 1 + sum(not state.rowwise for state in self.rules[-1].state)
 
     @property
     def shared_starts(self) -> list[int]:

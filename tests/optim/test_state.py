@@ -12,6 +12,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import tbe_inductor as tbe
+from tbe_inductor.ops.held import is_small
 from tbe_inductor.optim.formulas import PERIOD
 
 from .test_optimize_programs import same_with_the_line
@@ -180,3 +181,19 @@ def test_sleeping_rows_get_new_stamps_before_the_old_ones_come_round(line, make,
         train(table, optimizer, ids, 1)
     assert line is not tbe.optimize or clock.stamps.abs().min() > PERIOD // 2
     return table.weight, optimizer.state_dict()["state"]
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.Adam, torch.optim.AdamW])
+def test_narrow_rows_decay_whether_or_not_their_neighbours_were_looked_up(fast_device, optimizer):
+    stock = nn.ModuleList(nn.Embedding(4200, dim, device=fast_device) for dim in (1, 4))
+    ours, results = copy.deepcopy(stock), []
+    tbe.optimize(ours)
+    for model in (stock, ours):
+        stepper = optimizer(model.parameters(), lr=0.1, weight_decay=0.1)
+        for ids in ([0, 17, 4095], [4096, 4199], [17, 18]):
+            stepper.zero_grad()
+            sum(table(torch.tensor(ids, device=fast_device)).square().sum() for table in model).backward()
+            assert is_small(model[0].weight.grad) == (model is ours)
+            stepper.step()
+        results.append((model.state_dict(), stepper.state_dict()["state"]))
+    torch.testing.assert_close(*results, check_device=False, rtol=1e-4, atol=1e-5)
