@@ -17,6 +17,7 @@ HEAD = """\
 With `import tbe_inductor as tbe`; `tbe.__version__` is the release. T, B, N and D are in the
 [glossary](tutorial.md#glossary). The classes of `tbe_inductor.interop` take the arguments of
 [TorchRec's](torchrec.md) and [FBGEMM's](migrating-from-fbgemm.md), and are described on those pages."""
+INTERNAL = ("decode_with_warning", "overwrite", "stored_rows")  # methods that only other layers call
 
 
 def render() -> str:
@@ -47,13 +48,13 @@ def _entry(name: str, value: Any, described: dict[Any, str]) -> Iterator[str]:
             yield f"**`.{method}{_signature(function)}`**: {_prose(function)}"
         else:
             inherited.setdefault(owner, []).append(f"`{method}`")
-    if inherited:
+    if inherited and not issubclass(value, tbe.optim.FusedOptimizer):
         yield "\n".join(f"As for `{owner}`: {', '.join(methods)}." for owner, methods in inherited.items())
 
 
 def _methods(value: Any) -> dict[str, Any]:
     """A class's public instance methods that have a docstring of ours."""
-    names = [name for name in dir(value) if not name.startswith("_")] if inspect.isclass(value) else []
+    names = [name for name in dir(value) if name[0] != "_" and name not in INTERNAL] if inspect.isclass(value) else []
     members = {name: inspect.getattr_static(value, name) for name in names}
     # Torch wraps an optimizer's `step` when its class is first constructed, which must not change the page.
     functions = {name: inspect.unwrap(member) for name, member in members.items() if inspect.isfunction(member)}

@@ -3,11 +3,14 @@
 import contextlib
 import ctypes
 import functools
+import math
 import mmap
 import os
 import re
+import sys
 import threading
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +24,8 @@ _HUGE_PAGE = 2 << 20
 _FEW_PAGES = 64 << 10
 _MADV_COLLAPSE = 25
 _PROT_NONE = 0
+# Without it Linux refuses a mapping that is larger than its memory. Python has the name from 3.13 on.
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 _PORTABLE_MAPPED = 3  # cudaHostRegisterPortable | cudaHostRegisterMapped
 # A container's limit, its use, and that use by kind with the prefix of the kinds' names: under cgroup v2, and v1.
 _CGROUP_FILES = (
@@ -43,11 +48,12 @@ _pinned: weakref.WeakKeyDictionary[torch.UntypedStorage, _Pinned] = weakref.Weak
 class _Pages:
     """Memory on huge pages, which is handed out in order, and unmapped when no tensor is left in it."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, flags: int = 0) -> None:
         # A huge page must be aligned and lie wholly within the mapping, hence the margins. Untouched, they are free.
-        self.memory = mmap.mmap(-1, size + 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-        with contextlib.suppress(OSError):  # a kernel built without them
-            self.memory.madvise(mmap.MADV_HUGEPAGE)
+        self.memory = mmap.mmap(-1, size + 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE | flags)
+        if size >= _HUGE_PAGE:
+            with contextlib.suppress(OSError, AttributeError):  # a system that has none
+                self.memory.madvise(mmap.MADV_HUGEPAGE)
         self.next = -torch.frombuffer(self.memory, dtype=torch.uint8).data_ptr() % _HUGE_PAGE
         self.end = self.next + size
 
@@ -78,6 +84,15 @@ def empty_table(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
     if pages is None or pages.next + tensor.nbytes > pages.end:
         pages = _shared.pages = _Pages(4 * _HUGE_PAGE)
     return pages.take(tensor)
+
+
+@torch.inference_mode(False)
+def reserved_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str | None) -> Tensor:
+    """On a CPU only the pages that are written count, so a tensor that fills from its start costs what it holds."""
+    like, size = torch.empty(0, dtype=dtype, device=device), math.prod(shape) * dtype.itemsize
+    if type(like) is not Tensor or not like.is_cpu or size < _FEW_PAGES or sys.platform == "win32":
+        return like.new_zeros(tuple(shape))
+    return _Pages(size, _NO_RESERVE).take(like.new_empty(tuple(shape), device="meta"))
 
 
 def home(placement: str, device: torch.device) -> torch.device:

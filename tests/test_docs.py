@@ -19,7 +19,7 @@ from .rig import slow
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-WHOLE_PROGRAMS = ("compiling", "deployment", "serving", "tutorial")
+WHOLE_PROGRAMS = ("compiling", "deployment", "keyed-tables", "serving", "tutorial")
 OPTIONAL = ("accelerate", "fbgemm_gpu", "lightning", "torchrec")
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 

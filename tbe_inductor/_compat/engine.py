@@ -12,7 +12,7 @@ from torch._dynamo import compiled_autograd
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import AttrSource, DictGetItemSource
-from torch._dynamo.variables import TensorVariable, VariableTracker
+from torch._dynamo.variables import TensorVariable, VariableTracker, builder
 from torch._dynamo.variables.builder import wrap_fx_proxy
 
 
@@ -144,10 +144,14 @@ def _real(variable: Any) -> torch.nn.Parameter | None:
     return argument.example if argument and isinstance(argument.example, torch.nn.Parameter) else None
 
 
-def before_compiling(callback: Callable[[Any], None]) -> None:
-    """Until `torch.compiler.reset()`."""
-    if callback not in torch._dynamo.callback_handler.start_callbacks:
-        torch._dynamo.callback_handler.register_start_callback(callback)
+@functools.cache
+def trace_as_plain(cls: type) -> None:
+    """Has Dynamo take a subclass of Parameter for a Parameter.
+
+    Otherwise it traces neither `w ** 2` nor a `backward()` to its `.grad` (2.14).
+    """
+    infer = builder.infer_subclass_type
+    builder.infer_subclass_type = lambda value: None if type(value) is cls else infer(value)
 
 
 def only_inlined(function: Any) -> Any:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..keyed import reserve
+from ..memory import reserved_zeros
 from ..runtime.launcher import launcher_for
 from ..templates import KeyKernel
 
@@ -14,7 +14,7 @@ _MIX = 0xD6E8FEB86659FD93 - 2**64
 
 def of_rows(rows: Tensor) -> Tensor:
     data = rows.detach().contiguous().view(torch.uint8)
-    hashes = reserve.zeros([len(data)], torch.int64, data.device)  # on huge pages, which are quicker to fault in
+    hashes = reserved_zeros([len(data)], torch.int64, data.device)  # on huge pages, which are quicker to fault in
     if not data.numel():
         return hashes
     if data.is_cpu and (launcher := launcher_for(data.device)).backend == "cpp":

@@ -38,6 +38,10 @@ class DeltaStream:
         self._tables: dict[str, _Sent] = {}
         self._others: dict[str, Tensor] = {}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is a new stream. Going on from a checkpoint would give two different deltas the same number."""
+        return DeltaStream, (self._model,)
+
     @torch.no_grad()
     def next(self, full: bool = False) -> dict[str, Tensor]:
         """What has changed since the last call, as a flat dict of CPU tensors. Call it between steps.

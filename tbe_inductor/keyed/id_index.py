@@ -4,18 +4,18 @@ import torch
 from torch import Tensor
 
 from ..launch.id_map import WARPS, Layout, MapPlan
+from ..memory import reserved_zeros
 from ..meta import Batch
 from ..runtime.launcher import launcher_for
 from ..spec import FeatureSpec, Keying, Keys, Spec, TableSpec
 from ..templates import FREE, REMOVED, IndexHeader, KeyKernel
-from . import reserve
 
 FIELDS = {name: position for position, name in enumerate(IndexHeader._fields)}
 _FIRST_SLOTS = 256
 
 
 def new_index(layout: Layout, seed: int, device: torch.device) -> Tensor:
-    words = reserve.zeros([sum(layout.lengths)], torch.int64, device)
+    words = reserved_zeros([sum(layout.lengths)], torch.int64, device)
     IdIndex(words, layout).clear(seed, IndexHeader(*[0] * len(FIELDS)))
     return words
 

@@ -2,7 +2,7 @@
 
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
 import torch
@@ -10,9 +10,12 @@ from torch import Tensor, nn
 
 from .. import _compat
 from ..errors import ArgumentTypeError, CheckpointError, ConfigError, UsageError
-from ..keyed import mapping, reserve, saving
+from ..keyed import mapping, saving
 from ..keyed.id_index import IdIndex, new_index
 from ..launch.id_map import Layout
+from ..memory import reserved_zeros
+from ..ops import held
+from ..ops.owners import Owner
 from ..runtime import bounds
 from ..spec import INDEX_DTYPES, Keys, Table
 from .placement import PlacedTable
@@ -154,7 +157,7 @@ class Keyed(PlacedTable):
         if self.weight.is_meta:
             if not metadata.get("assign_to_params_buffers"):
                 raise CheckpointError(f"Table {self.name!r} has no memory to copy into. Pass assign=True.")
-            weight = reserve.zeros(self.weight.shape, stored["weight"].dtype, stored["weight"].device)
+            weight = reserved_zeros(self.weight.shape, stored["weight"].dtype, stored["weight"].device)
             is_float = weight.is_floating_point()
             self.weight = nn.Parameter(weight, self.weight.requires_grad) if is_float else weight
             self._start(self.keys, self._first_seed)
@@ -169,7 +172,7 @@ class KeyedTable(Keyed, EmbeddingTable):
     def __init__(self, name: str, table: Table, device: torch.device | str | None, seed: int) -> None:
         PlacedTable.__init__(self, table.placement, device)
         self.name, self.padding_idx = name, None
-        self.weight = nn.Parameter(reserve.zeros((table.rows, table.dim), table.dtype, self._home()))
+        self.weight = nn.Parameter(reserved_zeros((table.rows, table.dim), table.dtype, self._home()))
         self._start(table.keys, seed)  # type: ignore[arg-type]
 
     @torch.no_grad()
@@ -180,6 +183,29 @@ class KeyedTable(Keyed, EmbeddingTable):
             index = self.id_index()
             self.weight[: index.header.top] = 0
             index.clear(index.header.seed)
+
+    @torch.inference_mode()
+    def clear_vacant(self, state: Iterable[tuple[Tensor, float]] = ()) -> None:
+        """Undoes what a write to all of `weight`, as by `nn.init`, has done to the rows that have no id.
+
+        A penalty would count them, and they would build up `state`, each of which comes with its first value.
+        """
+        if self.index.is_meta:
+            return
+        index = self.id_index()
+        top, vacant = index.header.top, index.vacant()
+        for tensor, first in ((self.weight.data, 0.0), *state):
+            tensor[vacant] = first
+            if (tensor[top:][-1:] != first).any():  # or this would touch memory that is only reserved
+                tensor[top:] = first
+
+    def attach(self, owner: Owner | None, optimizer: Any = None) -> None:
+        super().attach(owner, optimizer)
+        self.clear_vacant()
+
+    def _tell_followers(self) -> None:
+        super()._tell_followers()
+        held.expire(self.weight.grad)
 
     def _claim(self, weight: Tensor) -> None:
         if weight is not self.weight and not self.weight.is_meta and _compat.own_buffers(self).get("index") is not None:

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _compat
 from .._compat import engine
@@ -40,7 +39,7 @@ class WatchedParameter(nn.Parameter):
         if not all(issubclass(cls, own) or own is _Unmade for own in types):
             return NotImplemented
         with _compat.without_subclasses():
-            if torch.compiler.is_compiling():  # where `backend="tbe"` does the same to the graph
+            if torch.compiler.is_compiling():
                 return function(*args, **kwargs or {})
             return _call(function, args, kwargs or {})
 
@@ -48,23 +47,14 @@ class WatchedParameter(nn.Parameter):
 _compat.count_as_plain(WatchedParameter)
 
 
-_watched: WeakIdKeyDictionary = WeakIdKeyDictionary()
-
-
 def watch(weight: Tensor, owner: owners.Owner) -> None:
-    engine.before_compiling(_unwatch_for_whole_step)
-    weight.__class__, _watched[weight] = WatchedParameter, None
+    engine.trace_as_plain(WatchedParameter)  # `find_fused` does the same to a graph
+    weight.__class__ = WatchedParameter
     owner.until_watch, owner.other_use = _PATIENCE, ""
 
 
 def is_watched(weight: Tensor) -> bool:
     return type(weight) is WatchedParameter
-
-
-def _unwatch_for_whole_step(_: object) -> None:
-    """Dynamo cannot trace `backward()` to a subclass's `.grad`."""
-    for weight in list(_watched) if engine.traces_backward() else ():
-        unwatch(weight)
 
 
 def unwatch(weight: Tensor) -> None:
@@ -91,30 +81,28 @@ class _Unmade(Tensor):
 
 
 class _Maker:
-    """Repeats the call that an `_Unmade` is the result of, on the table as it was then. A view is of it as it is."""
+    """Repeats the call that an `_Unmade` is the result of, on the table and the factors as they were then."""
 
-    def __init__(self, power: Power, function: Any, args: Any, kwargs: Any) -> None:
-        self.weight, self.basis = power.weight, None if power.is_view else penalty.Basis.of(power.weight)
-        self.call = function, _compat.map_leaves(_Unmade, operator.attrgetter("maker"), (args, kwargs))
+    def __init__(self, weight: Tensor, function: Any, args: Any, kwargs: Any) -> None:
+        self.weight, self.basis, self.function = weight, penalty.Basis.of(weight), function
+        self.arguments = _compat.map_leaves(_Unmade, operator.attrgetter("maker"), (args, kwargs))
         self.made: Tensor | None = None
-
-    @property
-    def is_current(self) -> bool:
-        return self.basis is None or self.basis.is_current
 
     def result(self) -> Tensor:
         if self.made is None:
-            self.made = self._from(self.weight if self.is_current else self.basis.rows())  # type: ignore[union-attr]
-            _note_use(self.weight, self.call[0])
+            self.basis.check()
+            self.made = self._from(self.weight if self.basis.is_current else self.basis.rows())
+            _note_use(self.weight, self.function)
         return self.made
 
+    @torch.inference_mode(False)
     @torch.enable_grad()
     def _from(self, rows: Tensor) -> Tensor:
-        function, arguments = self.call
-        arguments = _compat.map_leaves(lambda own: own is self.weight, lambda _: rows, arguments)
-        args, kwargs = _compat.map_leaves(_Maker, lambda own: own.result() if own.basis else own._from(rows), arguments)
+        """Not from the results of earlier calls, to which the program may have written."""
+        arguments = _compat.map_leaves(lambda own: own is self.weight, lambda _: rows, self.arguments)
+        args, kwargs = _compat.map_leaves(_Maker, lambda own: own._from(rows), arguments)
         with _compat.without_subclasses():
-            return function(*args, **kwargs)
+            return self.function(*args, **kwargs)
 
 
 class _Postponed(torch.autograd.Function):
@@ -217,13 +205,18 @@ def _note_gain(weight: Tensor) -> None:
 def _penalise(function: Any, name: str, args: Any, kwargs: Any) -> Tensor | None:
     if function.__name__.endswith("_") and not function.__name__.endswith("__"):
         return None
+    if name not in powers.NAMES:
+        return None
+    args, kwargs = _compat.map_leaves(_is_constant, Tensor.clone, (args, kwargs))
     options = {key: _as_power(value) for key, value in kwargs.items()}
-    if (power := powers.follow(name, list(map(_as_power, args)), options, _is_scalar)) is None:
+    power = powers.follow(name, list(map(_as_power, args)), options, _is_scalar)
+    # A view has to share memory, and a scaled table is too common a tensor to put off.
+    if power is None or not power.power or name in powers.VIEWS:
         return None
     if power.is_number:
         _note_gain(power.weight)
         return power.value(lambda function, *args: function(*args))
-    maker = _Maker(power, function, args, kwargs)
+    maker = _Maker(power.weight, function, args, kwargs)
     result = _Postponed.apply(power.weight, maker, power.shape)
     result.power, result.maker = power, maker
     return result
@@ -231,12 +224,15 @@ def _penalise(function: Any, name: str, args: Any, kwargs: Any) -> Tensor | None
 
 def _as_power(value: Any) -> Any:
     if type(value) is _Unmade:
-        return value.power if value.maker.made is None and value.maker.is_current else value
+        return value.power if value.maker.made is None and value.maker.basis.is_current else value
     is_table = type(value) is WatchedParameter and value.requires_grad and owners.takes_penalties(value)
     return Power(value, tuple(value.shape)) if is_table else value
 
 
+def _is_constant(value: Any) -> bool:
+    """`_Postponed` has no gradient for a factor."""
+    return type(value) in (Tensor, nn.Parameter) and powers.is_scalar(value) and not value.requires_grad
+
+
 def _is_scalar(value: Any) -> bool:
-    if type(value) in (Tensor, nn.Parameter):
-        return not value.dim() and not value.is_complex() and value.dtype != torch.float64
-    return isinstance(value, int | float)
+    return _is_constant(value) or isinstance(value, int | float)

@@ -244,6 +244,16 @@ def is_compiled(grad: Tensor | None) -> bool:
     return isinstance(grad, HeldGradient) and any(part.call.is_compiled for part in grad.content.parts)
 
 
+def expire(grad: Any) -> None:
+    """For that of a table with keys. It names rows, which are about to change hands."""
+    for call, table, _ in grad.content.parts if is_small(grad) else ():
+        call.expired.add(table)
+
+
+def is_expired(grad: Any) -> bool:
+    return is_small(grad) and any(table in call.expired for call, table, _ in grad.content.parts)
+
+
 def ordinary(grad: Tensor) -> Tensor:
     return grad.ordinary("") if isinstance(grad, HeldGradient) else grad
 

@@ -36,6 +36,7 @@ class Call:
     is_compiled: bool = False
     keeps_terms: bool = False  # whether its terms must reach the update apart
     errors: int = dataclasses.field(default_factory=lambda: bounds.Log.raised)
+    expired: set[int] = dataclasses.field(default_factory=set)  # tables whose rows may have changed hands since
     _rows: dict[int, Tensor] = dataclasses.field(default_factory=dict)
 
     @staticmethod

@@ -13,7 +13,7 @@ from .penalty import total_of
 
 
 class Power(NamedTuple):
-    """What some calls have made of a table: its elements to a power, perhaps summed in part, and scaled."""
+    """What some calls have made of a table: its elements to a power, perhaps flattened, summed in part, and scaled."""
 
     weight: Any
     shape: tuple[int, ...]
@@ -39,7 +39,7 @@ class Power(NamedTuple):
         return value if self.plus is None else call(torch.add, value, self.plus.value(call))
 
 
-def follow(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], is_scalar: Callable[[Any], bool]) -> Power | None:
+def follow(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], is_factor: Callable[[Any], bool]) -> Power | None:
     """The result of a call that has a `Power` among its arguments, if that is one too."""
     name, kwargs = _SYNONYMS.get(name, name), {_KEYWORDS.get(key, key): value for key, value in kwargs.items()}
     args = [kwargs.pop("input")] if not args and "input" in kwargs else args
@@ -50,12 +50,17 @@ def follow(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], is_scalar:
             return (_product if name == "mul" else _added)(first, second) if is_alike else None
     if not args or not isinstance(args[0], Power) or name not in _CALLS:
         return None
-    if name in ("mul", "div") and not (len(args) == 2 and not isinstance(args[1], Power) and is_scalar(args[1])):
+    if name in ("mul", "div") and not (len(args) == 2 and not isinstance(args[1], Power) and is_factor(args[1])):
         return None
     try:
         return _of_each_term(_CALLS[name], name in _LINEAR, *args, **kwargs)
     except TypeError:  # it has an option that we do not know
         return None
+
+
+def is_scalar(tensor: Tensor) -> bool:
+    """Whether it scales a sum as it does each element. A wider dtype would promote only the sum."""
+    return not tensor.dim() and not tensor.is_complex() and tensor.dtype != torch.float64
 
 
 def _of_each_term(call: Callable[..., Any], is_linear: bool, base: Power, /, *args: Any, **kwargs: Any) -> Power | None:
@@ -134,7 +139,8 @@ def _is_among(value: object, *choices: object) -> bool:
 
 
 _SYNONYMS = {"rmul": "mul", "multiply": "mul", "truediv": "div", "divide": "div", "absolute": "abs"}
-_LINEAR = ("mul", "div", "sum", "mean", "flatten", "ravel", "view", "reshape")
+VIEWS = ("flatten", "ravel", "view", "reshape")
+_LINEAR = ("mul", "div", "sum", "mean", *VIEWS)
 _KEYWORDS = {"ord": "p", "axis": "dim", "keepdims": "keepdim"}
 _CALLS: dict[str, Callable[..., Power | None]] = {
     "square": _squared,
@@ -153,6 +159,7 @@ _CALLS: dict[str, Callable[..., Power | None]] = {
     "linalg_norm": _matrix_norm,
     "linalg_matrix_norm": _matrix_norm,
 }
+NAMES = {*_CALLS, *_SYNONYMS, "add"}
 
 
 class _Total(torch.autograd.Function):

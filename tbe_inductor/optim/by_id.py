@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ..errors import CheckpointError
-from ..keyed import reserve
 from ..keyed.id_index import FIELDS
+from ..memory import reserved_zeros
 from ..modules.keyed_table import KeyedTable
 from ..ops import owners
 
@@ -114,7 +114,7 @@ def unpack(table: KeyedTable, state: dict[str, Any], first_values: Mapping[str, 
             entries[name][rows[is_held]] = value.to(entries[name])[is_held]
         elif key not in ("ids", "format_version"):
             entries[key] = value
-    table.weight.data[index.vacant()] = 0  # or weight decay would build up state there
+    table.clear_vacant()
     state.clear()
     state.update(entries)
 
@@ -135,5 +135,5 @@ def first_stamps(weight: Tensor, index: Tensor, stamp: float) -> Tensor:
 
 def blank(weight: Tensor, shape: tuple[int, ...], value: float = 0) -> Tensor:
     """State for a keyed table. If it starts from 0, it takes memory only for the rows in use."""
-    tensor = reserve.zeros(shape, torch.float32, weight.device)
+    tensor = reserved_zeros(shape, torch.float32, weight.device)
     return tensor.fill_(value) if value else tensor

@@ -150,9 +150,9 @@ class Formula:
             # A sweep comes after the update, which has advanced both counts.
             state, hyper = Values(**old), Values(**{**values, "step": values["counted"] + int(not for_sweep)})
             stamp = _stamp(values["step"] - int(for_sweep))
-            if self.sleeps and not for_sweep:  # which visits only rows that had the step before
+            if self.sleeps and not for_sweep:  # a touched row may have slept
                 self._decay(state, _age(stamp, state.stamp) - 1, values)
-            elif self.sleeps:  # a pass of its own has decayed the weights
+            elif self.sleeps:  # the first of `passes` has decayed the weights
                 hyper.weight_decay = 0
             weight = self.update(weight, grad, state, hyper)
             if for_sweep and (momentum := self.momentum()):

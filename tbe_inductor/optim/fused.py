@@ -26,8 +26,8 @@ _PICKLE_VERSION = 2
 class FusedOptimizer(torch.optim.Optimizer):
     """Takes over the tables in `params`, and updates each touched row once in each `step()`.
 
-    The built-in optimizers take `params` and the keywords below. Their `lr`, `eps`, `betas` and `momentum` mean what
-    they do in `torch.optim`.
+    The built-in optimizers have its methods, and take `params` and the keywords below. Their `lr`, `eps`, `betas`
+    and `momentum` mean what they do in `torch.optim`.
 
     A subclass names its state in `elementwise_state` and `rowwise_state`, passes its hyperparameters as `defaults`,
     and writes `update`. These three hooks are provisional.

@@ -198,7 +198,7 @@ class RuleEngine(Engine):
             self._warn_if_unused(due, given)
         self._steps += 1
         self.launch(due, given, self._hyperparameters(groups) if hypers is None else hypers, commit)
-        self.upkeep.add_to(commit, due)
+        self.upkeep.add_to(commit, due, given)
         if grads is None:
             commit.calls.append(self._dropping([weights[number] for number in due]))
         if distributed.is_running() and replicated.seen() and engine.current_pass() is not None:

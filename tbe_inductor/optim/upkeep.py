@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import _compat
+from .._compat.engine import traces_backward
 from ..errors import UsageError
 from ..launch.id_map import Kept, UpkeepPlan
 from ..modules.keyed_table import Keyed
@@ -30,7 +31,7 @@ class Upkeep:
         self.engine, self.is_rule = weakref.proxy(engine), is_rule
         self.keys: dict[int, Keys] = {}  # by the tables' numbers
         self.buffers: dict[int, dict[str, Any]] = {}  # of their modules, in which `.to()` may replace the index
-        self._stepped: dict[int, dict[int, Any]] = {}  # the lookups in each table's last step, weakly and by their ids
+        self._versions: dict[int, int] = {}  # of their weights, as the last step left them
         self._plans: dict[tuple[int, ...], tuple[Prepared, list[UpkeepPlan]]] = {}
 
     def find_tables(self) -> list[tuple[int, Any]]:
@@ -91,33 +92,29 @@ class Upkeep:
         """For a traced step: a table's keys, and the first value of each state."""
         return (dataclasses.astuple(self.keys[number]), self._first_values()) if number in self.keys else None
 
-    def add_to(self, commit: Commit, stepped: Iterable[int], grads: Sequence[Any] = ()) -> None:
-        """`grads` are by number, where the optimizer leaves them in place after its step."""
-        if self.keys and (due := tuple(number for number in stepped if number in self.keys)):
-            if grads:
-                self._refuse_stepped({number: grads[number] for number in due}, commit)
-            commit.afterwards.append(functools.partial(self._run, due))
-
-    def _refuse_stepped(self, grads: Mapping[int, Any], commit: Commit) -> None:
-        """A gradient names rows, and a step may have given those to other ids."""
-        marks = {
-            n: {id(own): weakref.ref(own) for own in ([p.call for p in g.content.parts] if held.is_small(g) else ())}
-            for n, g in grads.items()
-        }
-        for number, own in marks.items():
-            if any(key in own and mark() is not None for key, mark in self._stepped.get(number, {}).items()):
+    def add_to(self, commit: Commit, stepped: Iterable[int], grads: Sequence[Any]) -> None:
+        """`grads` are by number."""
+        if not self.keys or not (due := tuple(number for number in stepped if number in self.keys)):
+            return
+        parameters = self.engine.parameters()
+        for number in due:
+            if held.is_expired(grads[number]):
                 raise UsageError(
-                    f"Table {owners.of(self.engine.parameters()[number]).name!r} has keys, and a gradient that has "  # type: ignore[union-attr]
-                    "been stepped already, whose rows may now be other ids'. Call zero_grad() after each step. "
-                    "Nothing was changed."
+                    f"Table {owners.of(parameters[number]).name!r} has keys, and a gradient that has been stepped "  # type: ignore[union-attr]
+                    "already, or is from before a load or a reset. Its rows may now be other ids'. Call zero_grad() "
+                    "after each of those. Nothing was changed."
                 )
-        commit.calls.append(functools.partial(self._stepped.update, marks))
+        written = [number for number in due if self._versions.get(number) != _compat.version(parameters[number])]
+        if traces_backward():  # a graph counts its own write only as it ends
+            written = [number for number in written if number not in self._versions]
+        commit.afterwards += [functools.partial(held.expire, grads[number]) for number in due]
+        commit.afterwards.append(functools.partial(self._run, due, written))
 
     def _first_values(self) -> dict[str, float]:
         first = 0 if self.is_rule else self.engine.attributes["defaults"].get("initial_accumulator_value")
         return {"sum": float(first)} if first else {}
 
-    def _run(self, due: tuple[int, ...]) -> None:
+    def _run(self, due: tuple[int, ...], written: Sequence[int]) -> None:
         """Torch may have made the state only now, if it has stepped a table by a dense gradient."""
         parameters, all_state = self.engine.parameters(), self.engine.attributes["state"]
         weights = [parameters[number] for number in due]
@@ -130,11 +127,20 @@ class Upkeep:
             self._plans[due] = Prepared(None, tensors), self._plan(due, weights, states)
         for plan in self._plans[due][1]:
             plan.run()
+        for number in written:  # by the program, or before the first step
+            state = entries_of(all_state.get(parameters[number], {}))
+            by_id.table_of(parameters[number]).clear_vacant(self._by_row(state))  # type: ignore[union-attr]
+        self._versions.update(zip(due, map(_compat.version, weights), strict=True))
+
+    def _by_row(self, state: Mapping[str, Any]) -> list[tuple[Tensor, float]]:
+        """Each tensor, with the value that a row starts from."""
+        first = self._first_values()
+        return [(own, first.get(name, 0.0)) for name, own in state.items() if by_id.is_by_row(name, own)]
 
     def _plan(self, due: Sequence[int], weights: Sequence[Tensor], states: Sequence[Any]) -> list[UpkeepPlan]:
-        tables, first = [], self._first_values()
+        tables = []
         for number, weight, state in zip(due, weights, states, strict=True):
-            by_row = [(own, first.get(name, 0.0)) for name, own in state.items() if by_id.is_by_row(name, own)]
+            by_row = self._by_row(state)
             if not all(_can_be_cleared(own, weight) for own, _ in by_row):
                 raise UsageError(
                     "The optimizer's state of a table with keys must be contiguous float32, with a row for each of "

@@ -74,7 +74,7 @@ def _take_penalties(weight: fx.Node, shape: tuple[int, ...]) -> None:
 def _is_scalar(value: Any) -> bool:
     example = nodes.example(value)
     if isinstance(example, torch.Tensor):
-        return not example.dim() and not example.is_complex()
+        return powers.is_scalar(example)
     return isinstance(example, int | float | torch.SymInt | torch.SymFloat)
 
 

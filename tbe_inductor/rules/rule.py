@@ -57,6 +57,12 @@ class Rule:
         return self.new_state if self.new_weight is None else (self.new_weight, *self.new_state)
 
     @property
+    def is_elementwise(self) -> bool:
+        """Whether it treats each element alike, whichever row it is in."""
+        has_rows = any(self.nodes[position].scope == Scope.ROW for position in self.per_row)
+        return not has_rows and not any(state.rowwise for state in self.state)
+
+    @property
     def reads_weight(self) -> bool:
         return any(self.nodes[position].value == "weight" for position in self.per_row)
 

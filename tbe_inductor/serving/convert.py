@@ -51,7 +51,7 @@ def quantize(
         keep: A boolean mask over the rows of each table that is to be pruned. The other rows then read as zeros.
         output_dtype: float32, float16, bfloat16, or uint8 for 8-bit codes followed by a float32 scale and bias.
         placement: "device", "host" or "cached", or a dict of them. By default a table is placed as its original is.
-        cache, cache_policy: As for `EmbeddingBags`. The fraction is one of the rows that are kept.
+        cache, cache_policy: As for `EmbeddingBags`. After pruning, `cache` is a fraction of the rest.
         bounds_check: As for `EmbeddingBags`. By default our modules keep their own, and stock tables raise.
     """
     sources = find_sources(module)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..errors import UsageError
-from ..keyed import reserve
+from ..memory import reserved_zeros
 from ..modules.keyed_table import Keyed
 from ..ops import decoding
 from ..spec import Keys, TableSpec
@@ -36,7 +36,7 @@ class QuantizedKeyedTable(Keyed, QuantizedTable):
         return {**stored, "layout": state[prefix + "layout"]}
 
     def _zeros(self, rows: int) -> Tensor:
-        return reserve.zeros((rows, self.spec.row_bytes), torch.uint8, self.weight.device)
+        return reserved_zeros((rows, self.spec.row_bytes), torch.uint8, self.weight.device)
 
     def _rows_to_update(self, ids: Tensor) -> Tensor:
         rows = self.id_index().find(ids)

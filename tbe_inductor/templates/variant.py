@@ -211,11 +211,19 @@ _interned = functools.cache(Variant)
 
 
 class Pass(NamedTuple):
-    """Applies a rule, with no gradient, to rows that have not had the last step. A negative stamp marks one asleep."""
+    """Applies a rule, with no gradient, to rows that have not had the last step. A negative stamp marks one asleep.
+
+    | `visits`    | Which of those                                                       |
+    |-------------|----------------------------------------------------------------------|
+    | "all"       | All. The kernel stamps them.                                         |
+    | "untouched" | All, and their stamps stay for a later pass                          |
+    | "awake"     | Those that are awake                                                 |
+    | "asleep"    | Those that are asleep                                                |
+    | "renewed"   | The same, twice in each period of the stamps                         |
+    | "watched"   | All that have a stamp, then and while the program watches the state  |
+    """
 
     rule: Rule
-    # "awake", "asleep", those as they are "renewed" twice in each period of the stamps, or all while the state is
-    # "watched". An elementwise rule may visit "all", which stamps them, or all that are "untouched".
     visits: str
 
 

@@ -1,6 +1,7 @@
 """A base and its deltas equal a fresh copy."""
 
 import copy
+import pickle
 import sys
 import threading
 import time
@@ -212,3 +213,15 @@ def test_a_late_copy_of_an_earlier_streams_delta_changes_nothing():
     assert tbe.apply_delta(served, tbe.DeltaStream(model).next())
     assert not tbe.apply_delta(served, old)
     assert_same_bits(served(IDS), model.eval()(IDS))
+
+
+def test_a_stream_that_is_resumed_from_a_pickle_starts_anew():
+    module = embeddings()
+    stream, served = tbe.DeltaStream(module), tbe.quantize(module, "int8")
+    tbe.apply_delta(served, stream.next())
+    saved = pickle.dumps((module, stream))
+    for id in (2, 3):
+        module, stream = (module, stream) if id == 2 else pickle.loads(saved)
+        module(torch.tensor([id]))
+        assert tbe.apply_delta(served, stream.next(), grace=0)
+        assert served.tables["user"].ids().tolist() == [id]

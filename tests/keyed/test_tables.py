@@ -407,3 +407,37 @@ def test_vmap():
     with torch.no_grad():
         assert_same_bits(torch.vmap(module)(ids), module(ids))
         assert_same_bits(torch.vmap(module.eval())(ids + 1), torch.zeros(2, 2, DIM))
+
+
+@pytest.mark.parametrize("name", ["adam", "ours"])
+@pytest.mark.parametrize("change", ["load", "reset"])
+def test_a_gradient_from_before_its_rows_changed_hands_is_refused(name, change):
+    rig, other = Rig(optimizer=name), embeddings()
+    other(one := torch.tensor([1]))
+    rig.module(torch.tensor([2])).sum().backward()
+    rig.module.load_state_dict(other.state_dict()) if change == "load" else rig.table.reset_parameters()
+    before = rig.module(one).detach()
+    with pytest.raises(errors.UsageError, match="from before a load or a reset"):
+        rig.optimizer.step()
+    assert_same_bits(read(rig.module, one), before)
+    rig.run(one, torch.ones(1, DIM))
+    assert not read(rig.module, one).equal(before)
+
+
+@pytest.mark.parametrize("moment", ["before the line", "after the line"])
+def test_what_nn_init_writes_to_rows_with_no_id_reaches_no_new_id(moment):
+    def train(writes):
+        torch.manual_seed(0)
+        module = embeddings()
+        weight, optimizer = module.tables["user"].weight, torch.optim.Adam(module.parameters())
+        for now in ("before the line", "after the line"):
+            if writes and now == moment:
+                torch.nn.init.normal_(weight)
+            tbe.optimize(module) if now == "before the line" else None
+        for id in range(4):
+            optimizer.zero_grad()
+            (loss := module(torch.tensor([id])).sum() + weight.square().sum()).backward()
+            optimizer.step()
+        return loss.detach(), read(module, range(4))
+
+    torch.testing.assert_close(train(True), train(False))

@@ -26,13 +26,15 @@ SPELLINGS = {
     "norms of rows": lambda w: w.norm(p=2, dim=1).pow(2).sum() / 10,
     "linalg": lambda w: torch.linalg.norm(w) + torch.linalg.vector_norm(w, ord=1) / 10,
     "absolute": lambda w: torch.sum(0.1 * torch.abs(w)),
-    "scaled first": lambda w: (0.05 * w * w).sum() + (w / 4).square().mean(),
-    "flat": lambda w: w.view(-1).norm(1) / 10 + torch.linalg.norm(w.flatten(), 2) + w.reshape(-1).pow(2).mean(),
     "elastic net": lambda w: torch.sum(0.1 * w.abs() + 0.2 * w**2 + w.square() / 7) / 2,
     "by keyword": lambda w: torch.sum(input=torch.square(input=w)) / 10,
     "indexed": lambda w: w[IDS.to(w.device)].sin().sum() + w[IDS[0].to(w.device), :].sum(),
     "selected": lambda w: torch.index_select(w, 0, IDS[0].to(w.device)).square().sum(),
     "functional": lambda w: (F.embedding(IDS[0].to(w.device), w) * F.embedding_bag(IDS[:1].to(w.device), w)).sum(),
+}
+COMPILED_SPELLINGS = {
+    "scaled first": lambda w: (0.05 * w * w).sum() + (w / 4).square().mean(),
+    "flat": lambda w: w.view(-1).norm(1) / 10 + torch.linalg.norm(w.flatten(), 2) + w.reshape(-1).pow(2).mean(),
 }
 EAGER_SPELLINGS = {
     "listed": lambda w: w[[3, -1, 3]].sin().sum() + w[IDS.numpy()].cos().sum(),
@@ -103,7 +105,8 @@ def test_both_back_ends(triton_device):
 
 @pytest.mark.parametrize("backend", ["tbe", slow("inductor")])
 def test_compiled(backend):
-    both(loop(all_spellings, clip, backend=backend))
+    spellings = list((SPELLINGS | COMPILED_SPELLINGS).values())
+    both(loop(lambda w: sum(use(w) for use in spellings), clip, backend=backend))
 
 
 @pytest.mark.parametrize("spelling", NEAR_MISSES)
@@ -138,16 +141,35 @@ def test_what_the_program_keeps_or_changes_stays_right():
         both(program)
 
 
-def test_a_flat_view_follows_the_table_and_what_was_made_of_it_does_not():
+def test_a_watched_weight_can_be_compiled():
     def program(model, optimizer, line):
-        loop(SPELLINGS["flat"])(model, optimizer, line)
-        flat = model.item.weight.view(-1)
-        squares, halves = flat**2, model.item.weight * 0.5
-        loop(SPELLINGS["flat"], steps=1)(model, optimizer, line)
-        seen = [own.detach().clone() for own in (flat, squares, halves)]
-        with torch.no_grad():
-            flat[:3] = 1
-        return seen
+        loop(SPELLINGS["power"])(model, optimizer, line)
+        loop(SPELLINGS["power"], backend="aot_eager")(model, optimizer, line)
+        assert (type(model.item.weight) is not nn.Parameter) == line
+        return [torch.compile(lambda w: 1 - w + 2**w, backend="eager", fullgraph=True)(model.item.weight).detach()]
+
+    both(program)
+
+
+class Round(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.round())
+    backward = staticmethod(lambda ctx, grad: grad)
+
+
+@pytest.mark.parametrize("make", [lambda w, s: w * s, lambda w, s: w**2 * s, lambda w, s: (w.abs() * s).view(-1)])
+def test_what_is_made_of_a_watched_weight_acts_as_the_tensor(make):
+    def program(model, optimizer, line):
+        loop(SPELLINGS["norm"])(model, optimizer, line)
+        weight, learned, changed = model.item.weight, torch.tensor(3.0, requires_grad=True), torch.tensor(2.0)
+        optimizer.zero_grad()
+        Round.apply(make(weight, learned)).sum().backward()
+        early, written, looked_at = (make(weight, changed) for _ in range(3))
+        later = written * 3
+        with torch.inference_mode():
+            looked_at.max()
+        looked_at.sin().sum().backward()
+        changed.add_(1), written.zero_()
+        return [learned.grad, weight.grad + 0, early.detach(), later.detach()]
 
     both(program)
 
