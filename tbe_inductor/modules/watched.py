@@ -173,7 +173,7 @@ def _look_up(function: Any, name: str, args: Any, kwargs: Any) -> Tensor | None:
         output = _rows(weight, _as_ids(ids), counts_back=True) if is_by_rows else None
         output = output[..., columns[0]].contiguous() if output is not None and slice in map(type, columns) else output
     elif name == "index_select" and "out" not in kwargs:
-        weight, dim, ids = (*args, *(kwargs[key] for key in ("input", "dim", "index") if key in kwargs))
+        weight, dim, ids = list(args) + [kwargs[key] for key in ("input", "dim", "index") if key in kwargs]
         output = _rows(weight, ids) if dim in (0, -2) and ids.dim() == 1 and ids.device == weight.device else None
     else:
         weight, output = args[1:] and args[1], redirect(_lookup_for, function, args, kwargs)
