@@ -141,7 +141,7 @@ class _Lookups:
 
     def embedding(self, input: Tensor) -> Tensor:
         module = self.module()
-        if torch.is_grad_enabled() and (call := self.call(module.weight, Options.of(module), input)):
+        if torch.is_grad_enabled() and (call := self.call(module.weight, Options.of(module), input)) is not None:
             return embed(call, input)
         return nn.Embedding.forward(module, input)
 
@@ -149,7 +149,7 @@ class _Lookups:
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
         module = self.module()
-        if torch.is_grad_enabled() and (call := self.call(module.weight, Options.of(module), input)):
+        if torch.is_grad_enabled() and (call := self.call(module.weight, Options.of(module), input)) is not None:
             return embed_bags(call, input, offsets, per_sample_weights, module.include_last_offset)
         if isinstance(per_sample_weights, Tensor) and per_sample_weights.is_floating_point():
             per_sample_weights = per_sample_weights.to(module.weight.dtype)  # as ours takes any
@@ -176,7 +176,7 @@ class _Lookups:
 
     def call(self, weight: Tensor, options: Options, input: Any) -> "LookUp | None":
         owner = self.owner
-        if owner is None or not (look_up := lookup_for(owner, self.name, weight, options, input)):
+        if owner is None or (look_up := lookup_for(owner, self.name, weight, options, input)) is None:
             return None
         if weight is not self.weight() and not torch.compiler.is_dynamo_compiling():
             self.note(weight)
@@ -184,7 +184,7 @@ class _Lookups:
 
 
 def lookup_for(owner: Owner, name: str, weight: Tensor, options: Options, input: Any) -> "LookUp | None":
-    """None where torch's own lookup is to run."""
+    """None where torch's own lookup is to run. Dynamo 2.11 cannot take a function for true."""
     if not owner.text or not owners.is_parameter(weight) or not weight.requires_grad or _compat.is_exporting():
         return None
     is_eager = not torch.compiler.is_compiling()
@@ -219,7 +219,7 @@ def redirect(lookup_for: Callable[..., "LookUp | None"], function: Any, args: An
     if (function is functional.embedding or function is functional.embedding_bag) and torch.is_grad_enabled():
         given = (embedding_arguments if function is functional.embedding else Arguments)(*args, **kwargs)
         options = Options(given.mode, given.padding_idx, given.max_norm, given.scale_grad_by_freq, given.sparse)
-        if call := lookup_for(given.weight, options, given.input):
+        if (call := lookup_for(given.weight, options, given.input)) is not None:
             bags = given.offsets, given.per_sample_weights, given.include_last_offset
             return embed(call, given.input) if given.mode is None else embed_bags(call, given.input, *bags)
     return None

@@ -43,11 +43,11 @@ def step(tables: Engine, keeps_grads: bool = False, step_others: Callable[..., N
         for number, own in zip(written, passed, strict=True):
             if parameters[number].is_complex():
                 parameters[number].copy_(torch.view_as_complex(own))
-    if step_others and not on_host:
+    if step_others is not None and not on_host:
         step_others(others, values)
 
     # As a result of the graph, a held gradient has to be made by the host.
-    stepped = fused if step_others else graded
+    stepped = graded if step_others is None else fused
     kept = [parameters[number].grad for number in stepped] if keeps_grads else []
     kept = torch.ops.tbe_inductor.outlasting_grads.default(kept) if kept else [None] * len(stepped)
     for number, grad in zip(stepped, kept, strict=True):
