@@ -175,12 +175,28 @@ def fallback(op: Any) -> Callable[..., Any]:
 
     def lower(*args: Any, **kwargs: Any) -> Any:
         if V.graph.cpp_wrapper:
+            _mend_lists_of_one()
             args = tuple(
                 quote(arg, safe="") if isinstance(arg, str) and arg.startswith(("{", "[")) else arg for arg in args
             )
         return lowering.fallback_handler(op, add_to_fallback_set=False)(*args, **kwargs)
 
     return lower
+
+
+@functools.cache
+def _mend_lists_of_one() -> None:
+    """The C++ wrapper (2.11) takes an op's list of one tensor for that tensor. It passes over a result with no name."""
+    from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
+
+    write = CppWrapperCpu.generate_fallback_kernel_with_runtime_lookup_python
+
+    def write_list(wrapper: Any, name: str, kernel: str, op: Any, args: Any, results: Any, outputs: Any) -> None:
+        is_list = op.namespace == "tbe_inductor" and str(op._schema).endswith("-> Tensor[]")
+        write(wrapper, name, kernel, op, args, [*results, None] if is_list else results, outputs)
+
+    if torch.__version__ < "2.14":
+        CppWrapperCpu.generate_fallback_kernel_with_runtime_lookup_python = write_list  # type: ignore[method-assign, assignment]
 
 
 class Statement(ir.ExternKernel):

@@ -42,7 +42,7 @@ def lookup(spec: Spec, batch: Batch, weights: Sequence[Tensor], row_maps: Sequen
     results, places = [], []
     for (_, i), first, B in zip(spec.features, first_bags, counts, strict=False):
         table = spec.tables[i]
-        own = positions if T == 1 else positions[offsets[first].item() : offsets[first + B].item()]  # type: ignore[misc]
+        own = positions if T == 1 else positions[offsets[first].item() : offsets[first + B].item()]
         if spec.pooled and table.padding_idx is not None and not table.reads_padding:
             own = _where(own, ids.index_select(0, own) != table.padding_idx)
         is_held = _is_held(table, ids.index_select(0, own))

@@ -84,7 +84,7 @@ def fit(case, line, resume=None, backend=None, **settings):
     small, dense = TABLES[case] if line else ([], [])
     assert {frozenset(names) for names in seen} == {frozenset(f"{table}.weight" for table in small)}
     slow = [str(warning.message) for warning in caught if warning.category is tbe.SlowPathWarning]
-    assert sorted(re.match("Table '(.*?)'", message)[1] for message in slow) == sorted(dense), slow
+    assert sorted(re.findall(r"'(\w+)'(?=,| gets? )", " ".join(slow))) == sorted(dense), slow
     return trainer
 
 
