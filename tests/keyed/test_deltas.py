@@ -1,11 +1,15 @@
 """A base and its deltas equal a fresh copy."""
 
 import copy
+import functools
 import pickle
+import queue
 import sys
 import threading
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +17,7 @@ from torch import nn
 
 import tbe_inductor as tbe
 from tbe_inductor import errors
+from tbe_inductor.modules import keyed_table
 
 from ..rig import assert_same_bits, slow
 from .rig import DIM, embeddings, read, through_a_file
@@ -164,8 +169,8 @@ def test_a_row_waits_for_the_lookups_that_may_still_read_it(monkeypatch):
     monkeypatch.setattr(
         time, "sleep", lambda seconds: during.append((seconds, served.tables["user"].weight[:, 0].tolist()))
     )
-    tbe.apply_delta(served, second, grace=60)
-    assert during == [(pytest.approx(60, abs=5), [1, 2, 3, 4])]
+    tbe.apply_delta(served, second, grace=3600)
+    assert during == [(pytest.approx(3600, rel=0.1), [1, 2, 3, 4])]
     roomy = embeddings(8).eval()
     for delta in (first, second):
         tbe.apply_delta(roomy, delta, grace=60)
@@ -173,27 +178,37 @@ def test_a_row_waits_for_the_lookups_that_may_still_read_it(monkeypatch):
     assert roomy.tables["user"].weight[:, 0].tolist() == [1, 2, 3, 4, 5, 6, 7, 8]
 
 
-def test_a_lookup_on_another_thread_gives_no_id_anothers_row():
-    deltas, served, ids = list(replacing(3000, 6)), embeddings(3000).eval(), torch.arange(18_001)
-    found, done, interval = [], threading.Event(), sys.getswitchinterval()
+def test_a_lookup_on_another_thread_gives_no_id_anothers_row(monkeypatch, request):
+    request.addfinalizer(functools.partial(sys.setswitchinterval, sys.getswitchinterval()))
+    sys.setswitchinterval(1e-5)
+    deltas, served, ids = list(replacing(3000, 6)), embeddings(3000).eval(), torch.arange(1, 18_001)
+    done, requests = threading.Event(), queue.SimpleQueue()
 
     def serve():
+        wrong = 0
         while not done.is_set():
+            asked = None if requests.empty() else requests.get()
             values = read(served, ids)[:, 0]
-            found.append((int((values == ids).sum()) > 1, bool(((values == ids) | (values == 0)).all())))
+            wrong += int(((values != ids) & (values != 0)).sum())
+            if asked:
+                asked.set_result(ids[values != 0].tolist())
+        return wrong
 
-    read(served, ids)
-    (thread := threading.Thread(target=serve)).start()
-    sys.setswitchinterval(1e-5)
-    try:
-        for delta in deltas:
-            tbe.apply_delta(served, delta, grace=0.2)
-    finally:
-        done.set()
-        thread.join()
-        sys.setswitchinterval(interval)
-    assert any(has_rows for has_rows, _ in found)
-    assert all(is_right for _, is_right in found)
+    def next_lookup(*_):
+        """The ids that have rows in a lookup that starts after this call, and so after all earlier ones have ended."""
+        requests.put(asked := Future())
+        return asked.result(timeout=300)
+
+    monkeypatch.setattr(keyed_table, "time", SimpleNamespace(monotonic=time.monotonic, sleep=next_lookup))
+    with ThreadPoolExecutor(1) as pool:
+        server = pool.submit(serve)
+        try:
+            for start, delta in zip(range(0, 18_000, 3000), deltas, strict=True):
+                tbe.apply_delta(served, delta, grace=3600)
+                assert next_lookup() == ids[start : start + 3000].tolist()
+        finally:
+            done.set()
+    assert server.result() == 0
 
 
 def test_the_first_format_still_applies():

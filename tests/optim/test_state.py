@@ -104,12 +104,19 @@ def test_a_thread_that_reads_the_state(line):
 @same_with_the_line
 def test_saving_from_a_signal_handler(line):
     (table, optimizer), saved = start(line), []
-    handler = signal.signal(signal.SIGALRM, lambda *_: saved.append(copy.deepcopy(optimizer.state_dict())))
-    signal.setitimer(signal.ITIMER_REAL, 1e-3, 3e-3)
+
+    def save(*_):
+        saved.append(copy.deepcopy(optimizer.state_dict()))
+        if is_training:  # not on an interval, which a busy machine would nest without end
+            signal.setitimer(signal.ITIMER_REAL, 2e-3)
+
+    handler, is_training = signal.signal(signal.SIGALRM, save), True
+    signal.setitimer(signal.ITIMER_REAL, 1e-4)
     try:
         for turn in range(6):
             train(table, optimizer, [turn])
     finally:
+        is_training = False
         signal.setitimer(signal.ITIMER_REAL, 0), signal.signal(signal.SIGALRM, handler)
     assert saved
     return table.weight, optimizer.state_dict()["state"]
