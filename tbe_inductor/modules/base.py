@@ -124,10 +124,9 @@ class Lookup(nn.Module):
             )
         if admits and not all(map(is_parameter, weights)):
             _refuse_computed(tables, weights)
-        if not torch.compiler.is_compiling() and not distributed.is_running():  # DDP copies its buffers to all ranks
-            for table in tables._unowned():  # as in any copy
-                if table.keys:
-                    table.refuse_if_overwritten()
+        for table in tables._unowned():  # as in any copy
+            if table.keys is not None:
+                table.refuse_if_overwritten()
         indexes = tables._indexes(self._keyed_names)
         given = batch if scales is None else Batch(batch.indices, batch.offsets, scales.detach(), batch.batch_sizes)
         if admits and distributed.active_ddp() is not None:

@@ -7,8 +7,10 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _compat
+from .._compat import distributed
 from ..errors import ArgumentTypeError, CheckpointError, ConfigError, UsageError
 from ..keyed import mapping, saving
 from ..keyed.id_index import IdIndex, new_index
@@ -31,6 +33,17 @@ class Follower(Protocol):
 # Not on the tables, whose copies and pickles have none of these.
 _followers: weakref.WeakKeyDictionary["Keyed", weakref.WeakSet[Follower]] = weakref.WeakKeyDictionary()
 _vacated: weakref.WeakKeyDictionary["Keyed", list[tuple[float, Tensor]]] = weakref.WeakKeyDictionary()
+_versions: WeakIdKeyDictionary = WeakIdKeyDictionary()  # of the indexes. Our own writes leave them alone.
+
+
+def _is_overwritten(index: Tensor) -> bool:
+    version = _versions.get(index)
+    return version is not None and version != _compat.version(index) and not distributed.is_running()  # DDP copies it
+
+
+@torch.compiler.assume_constant_result
+def _was_overwritten(index: Tensor) -> bool:
+    return _is_overwritten(index)
 
 
 class Keyed(PlacedTable):
@@ -48,12 +61,13 @@ class Keyed(PlacedTable):
         self._note_index()
 
     def _note_index(self) -> None:
-        self._noted = id(self.index), 0 if self.index.is_inference() else _compat.version(self.index)
+        if not self.index.is_inference():
+            _versions[self.index] = _compat.version(self.index)
 
     def refuse_if_overwritten(self) -> None:
         """Code that copies or averages a model's tensors by position does not know that rows change hands."""
-        index, (noted, version) = _compat.own_buffers(self)["index"], self._noted
-        if id(index) == noted and not index.is_inference() and _compat.version(index) != version:
+        is_overwritten = _was_overwritten if torch.compiler.is_dynamo_compiling() else _is_overwritten
+        if is_overwritten(_compat.own_buffers(self)["index"]):
             raise UsageError(
                 f"The index of table {self.name!r} was overwritten, as AveragedModel does, so its rows may be those of "
                 "other ids. Copy a table with keys by load_state_dict() or a delta, and leave it out of any average."
@@ -141,6 +155,8 @@ class Keyed(PlacedTable):
         elif type(self.index) is not Tensor:  # a tracer's, which has no values
             entries = {"weight": self.weight.detach()}
         else:
+            if not keep_vars:  # by which a load asks for the keys
+                self.refuse_if_overwritten()
             bounds.synchronise([self.weight])
             mapping.warn_if_full([self.name], [self.index])
             entries = saving.saved(self.id_index(), None if keep_vars else self.weight)

@@ -1,6 +1,5 @@
 """A lookup module's tables."""
 
-import itertools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -129,7 +128,8 @@ class TableDict(NamedTables):
         return [table.current_weight() for table in tables.values()]
 
     def _unowned(self) -> Iterable[Any]:
-        return itertools.filterfalse(_text, _compat.submodules(self).values())
+        """Dynamo traces this."""
+        return [table for table in _compat.submodules(self).values() if not table.owner.text]
 
     def _row_maps(self) -> list[Tensor]:
         return []

@@ -384,8 +384,9 @@ def test_an_average_by_position_is_refused(use_buffers):
     average = torch.optim.swa_utils.AveragedModel(module, use_buffers=use_buffers).eval()
     module(ids)
     average.update_parameters(module)
-    with pytest.raises(errors.UsageError, match="index of table 'user' was overwritten"):
-        average(ids)
+    for use in (average, torch.compile(average, backend="eager"), lambda _: average.state_dict()):
+        with pytest.raises(errors.UsageError, match="index of table 'user' was overwritten"):
+            use(ids)
     average.module.load_state_dict(module.state_dict())
     assert_same_bits(average(ids), module(ids))
 
