@@ -68,3 +68,10 @@ def test_a_program_of_stock_tables_runs_and_names_a_bad_id_in_their_terms():
     torch.testing.assert_close(program(ids), torch.cat([rows[:, :2].sum(1), -rows[:, 2:].mean(1)], 1))
     with pytest.raises(IndexError, match=r"input.flatten\(\)\[1\] is 9"):
         program(ids + 1)
+
+
+def test_a_program_that_gathers_by_itself_runs_and_names_a_bad_id():
+    program = torch.export.load(DATA / "gather-program-v3.pt2").module()
+    assert program(torch.tensor([0, 1])).tolist() == [0 + 1 + 4, 9 + 16 + 25]
+    with pytest.raises(IndexError, match=r"\[1\] is 4, but table 'item' has 4 rows"):
+        program(torch.tensor([0, 4]))

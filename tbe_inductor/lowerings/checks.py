@@ -12,7 +12,7 @@ from ..meta import Batch
 from ..runtime import bounds
 from ..spec import Spec
 from ..templates import BoundsErrors, Helper
-from . import cpp, package
+from . import package
 from .launcher import GraphLauncher, LoweringState
 from .templates import Global
 
@@ -44,10 +44,8 @@ def check_sizes(launcher: GraphLauncher, spec: Spec, batch: Batch, example: Batc
         if launcher.backend == "triton":
             launcher.write_fill(wrapper, node, 0)
 
-    layout = launcher.layout([len(BoundsErrors._fields)], torch.int64)
     inputs = [*filter(inductor.is_buffer, vectors), *stored] if inductor.has_cpp_wrapper() else []
-    kind = cpp.Words if launcher.has_words else codegen.Statement
-    errors = kind(launcher.device, write, inputs, [*sizes, *(batch_sizes or ())], layout=layout)
+    errors = launcher.words_by(write, len(BoundsErrors._fields), inputs, [*sizes, *(batch_sizes or ())])
     launcher.after.append(errors)
     return errors
 
@@ -69,16 +67,14 @@ def report(launcher: GraphLauncher, spec: Spec, errors: Any, features: Any, firs
     LoweringState.of_graph().bounds_errors.append(errors)
 
 
-def check_ids(launcher: GraphLauncher, spec: Spec, any_outside: Any, ids: Sequence[Any]) -> None:
+def check_gather(launcher: GraphLauncher, spec: Spec, any_outside: Any, ids: Sequence[Any]) -> None:
     flag, *tensors = inputs = list(map(codegen.in_memory, [any_outside, *ids]))
 
     def write(wrapper: Any, _: object) -> None:
         call = f"refuse_ids({_spec(wrapper, spec)}, [{', '.join(inductor.reference(tensor) for tensor in tensors)}])"
         codegen.write_line(wrapper, f"if {inductor.reference(flag)}: {_module(wrapper, 'bounds')}.{call}")
 
-    done = codegen.Statement(launcher.device, write, inputs, layout=launcher.layout([0], torch.int64))
-    done.is_kept = True
-    LoweringState.of_graph().bounds_errors.append(done)
+    launcher.check(write, inputs)
 
 
 def report_backward(launcher: GraphLauncher, specs: Sequence[Spec], errors: Any) -> None:

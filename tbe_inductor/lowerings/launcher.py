@@ -115,7 +115,12 @@ class GraphLauncher(Launcher):
         """Memory that only our kernels use."""
         if not self.has_words:
             return self.empty([count], torch.int64)
-        return codegen.boxed(cpp.Words(self.device, lambda *_: None, layout=self.layout([count], torch.int64)))
+        return codegen.boxed(self.words_by(lambda *_: None, count))
+
+    def words_by(self, write: Any, count: int, inputs: Sequence[Any] = (), sizes: Sequence[Size] = ()) -> Any:
+        """The same, as the result of lines that `write` adds."""
+        kind = cpp.Words if self.has_words else codegen.Statement
+        return kind(self.device, write, inputs, sizes, layout=self.layout([count], torch.int64))
 
     def run(
         self,
@@ -147,6 +152,12 @@ class GraphLauncher(Launcher):
                 self.device, source, launch, arguments, [*others, *self.after], written, layout
             )
         return None if layout is None else codegen.boxed(self._last)
+
+    def check(self, write: Callable[[Any, Any], None], inputs: Sequence[Any]) -> None:
+        """Adds lines that may raise, and so come before any update."""
+        done = self.words_by(write, 0, inputs)
+        done.is_kept = True
+        LoweringState.of_graph().bounds_errors.append(done)
 
     def then(self, write: Callable[[Any, Any], None], inputs: Sequence[Any]) -> None:
         """Adds lines after the last launch, and keeps that from being dropped. For C++, nothing comes between them."""

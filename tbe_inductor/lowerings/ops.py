@@ -171,12 +171,13 @@ def _(ids: list[Any], offsets: list[Any], *sizes: Any) -> list[Any]:
     return [launch.Unpacked(pieces, shape, dtype) for shape, (dtype,) in zip(shapes, dtypes, strict=True)]
 
 
-@lowers(stock.check_ids)
-def _(any_outside: Any, ids: list[Any], spec: str) -> None:
+@lowers(stock.check_gather)
+def _(any_outside: Any, ids: list[Any], weights: list[Any], text: str) -> None:
+    launcher, spec = GraphLauncher(inductor.device_of(ids[0])), Spec.parse(text)
     if inductor.has_cpp_wrapper():
-        codegen.fallback(stock.check_ids)(any_outside, ids, spec)
+        package.check_gather(launcher, spec, ids, weights)
     else:
-        checks.check_ids(GraphLauncher(inductor.device_of(any_outside)), Spec.parse(spec), any_outside, ids)
+        checks.check_gather(launcher, spec, any_outside, ids)
 
 
 def _feeds_one_lookup(pack: fx.Node) -> bool:

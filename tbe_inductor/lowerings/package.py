@@ -13,6 +13,7 @@ from ..meta import Batch, info_B_num_bits, output_shape
 from ..ops import library
 from ..runtime import cache
 from ..spec import Spec, dtype_name
+from ..templates import CPP_TYPES
 from . import cpp
 from .launcher import GraphLauncher
 
@@ -53,7 +54,7 @@ def write_checks(
     """`vectors` are the batch's tensors, and `stored` the tables and then their row maps."""
     features, T = _features(wrapper, spec), len(spec.features)
     if inductor.is_package():
-        _check_package(wrapper, spec, vectors, stored)
+        _check_package(wrapper, spec, stored, _is_on_cpu(vectors[0]), vectors)
     N, entries, *weights = map(_length, vectors)
     calls = [f"tbe::check_ids({N}, {[*weights, N][0]})"]
     B = f"tbe::check_offsets({T}, {entries}, {info_B_num_bits(T)})"
@@ -67,6 +68,27 @@ def write_checks(
         named = zip(Batch._fields, vectors, strict=False)
         calls += [f"{_tensor(name, vector)}.expect({_sizes(vector.shape)}, {{1}})" for name, vector in named]
     codegen.write_line(wrapper, f"TBE_CHECK({'; '.join(calls)});")
+
+
+def check_gather(launcher: GraphLauncher, spec: Spec, ids: Sequence[Any], weights: Sequence[Any]) -> None:
+    """The host reads the ids itself, which costs less than a tensor for a kernel's verdict."""
+    if launcher.device.type != "cpu":
+        raise SetupError("This program was fused for a CPU, and then moved. Call tbe.fuse() after moving it.")
+    admit(launcher, spec, (), ())
+    ids, weights = list(map(launcher.contiguous, ids)), list(map(codegen.in_memory, weights))
+
+    def write(wrapper: Any, _: object) -> None:
+        features = _features(wrapper, spec)
+        if inductor.is_package():
+            _check_package(wrapper, spec, weights, True)
+        gathered = (
+            f"{{(const {CPP_TYPES[own.dtype]}*){inductor.reference(own)}.data_ptr(), "
+            f"{codegen.expression(sympy.prod(own.shape))}}}"
+            for own in ids
+        )
+        codegen.write_line(wrapper, f"TBE_CHECK(tbe::check_gathered({{{', '.join(gathered)}}}, {features}));")
+
+    launcher.check(write, [*ids, *weights])
 
 
 def check_indexes(
@@ -143,11 +165,11 @@ def _tensor(name: str, buffer: Any) -> str:
     return f"tbe::Tensor({literal(name)}, {inductor.reference(buffer)}, {dtype}, {str(on_cpu).lower()})"
 
 
-def _check_package(wrapper: Any, spec: Spec, vectors: Sequence[Any], stored: Sequence[Any]) -> None:
+def _check_package(wrapper: Any, spec: Spec, stored: Sequence[Any], on_cpu: bool, vectors: Sequence[Any] = ()) -> None:
     """Nothing guards a package's inputs and constants, as Dynamo does a graph's."""
     aot.let_messages_out(wrapper)
     aot.check_copied_constants(codegen.root_of(wrapper))
-    on_cpu, tables = _is_on_cpu(vectors[0]), [f"Table {table.name!r}" for table in spec.tables]
+    tables = [f"Table {table.name!r}" for table in spec.tables]
     # On a CPU, a pruned table and its hash map take any length, so that one with other rows kept can be swapped in.
     free = [bool(table.pruning) for table in spec.tables] + [t.pruning == "hash" for t in spec.tables if t.pruning]
     names = tables + [f"The row map of table {table.name!r}" for table in spec.tables if table.pruning]
@@ -156,7 +178,8 @@ def _check_package(wrapper: Any, spec: Spec, vectors: Sequence[Any], stored: Seq
         is_aligned = not on_cpu and inductor.offset_of(buffer) == 0
         alignment = 16 if is_aligned else 4 if buffer.dtype == torch.uint8 else buffer.dtype.itemsize
         shape = f"{0 if is_free and on_cpu else length}, {width}, {alignment}"
-        codegen.write_line(wrapper, f"tbe::check_stored({_tensor(name, buffer)}, {shape});")
+        write = codegen.write_line if vectors else aot.write_first  # Inductor's gather may come before this line
+        write(wrapper, f"tbe::check_stored({_tensor(name, buffer)}, {shape});")
         if inductor.is_constant(buffer):
             entry = f"tbe::stored_shapes[{literal(inductor.name_of(buffer))}] = {_sizes(buffer.shape)}"
             noted = codegen.name_for("tbe_shape", inductor.name_of(buffer))

@@ -57,14 +57,17 @@ pack = library.define(
 )
 
 
-def _check_ids(any_outside: Tensor, ids: Sequence[Tensor], spec: str) -> None:
+def _check_gather(any_outside: Tensor, ids: Sequence[Tensor], _: object, spec: str) -> None:
     if any_outside:
         bounds.refuse_ids(Spec.parse(spec), ids)
 
 
-# Raises for ids that Inductor gathers by itself. The spec has a feature for each of `ids`.
-check_ids = library.define("check_ids(Tensor any_outside, Tensor[] ids, str spec) -> ()", _check_ids, lambda *_: None)
-torch.fx.node.has_side_effect(check_ids)
+# Raises for ids that Inductor gathers by itself, and in a package for its tables. The spec has a feature and a table
+# for each of `ids`. A saved program finds arguments by name, so the names stay.
+check_gather = library.define(
+    "check_gather(Tensor any_outside, Tensor[] ids, Tensor[] weights, str spec) -> ()", _check_gather, lambda *_: None
+)
+torch.fx.node.has_side_effect(check_gather)
 
 
 def single_spec(table: TableSpec, pooled: bool, output_dtype: torch.dtype, sparse: bool = False) -> str:

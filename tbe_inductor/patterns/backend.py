@@ -56,5 +56,5 @@ def fuse(program: ExportedProgram) -> ExportedProgram:
         )
     program, signature = graphs.with_own_graph(program), program.graph_signature
     paths = {**signature.inputs_to_parameters, **signature.inputs_to_buffers}
-    batch_lookups(program.graph_module, paths, all_lookups=True)
+    batch_lookups(program.graph_module, paths)
     return program.run_decompositions({})  # tracing again gives the new nodes their metadata

@@ -24,9 +24,10 @@ aten = torch.ops.aten
 
 
 def is_only_reduced(feature: Feature, effects: Effects) -> bool:
-    """Never if a gradient comes back, as the backward needs the rows, and ours is the faster."""
+    """Never if a gradient comes back, as a backward needs the rows. An exported program is taken to be for serving."""
     node, length = feature.chain[0], math.prod(feature.shape[dim] for dim in feature.pooled_dims)
-    if feature.trains or not nodes.same(length, 1) or node.target is not torch.nn.functional.embedding:
+    is_exported = "example_value" not in node.meta
+    if (feature.trains and not is_exported) or not nodes.same(length, 1) or nodes.name(node) != "embedding":
         return False
     if backend_for(nodes.example(node).device) != "cpp" or effects.writers([feature.ids, node]):
         return False
@@ -58,4 +59,5 @@ def leave_to_inductor(graph: fx.Graph, features: list[Feature]) -> None:
     spec = Spec(tuple(feature.table.spec for feature in features), names, True, torch.float32, "error", False, True)
     with graph.inserting_before(max(feature.chain[0] for feature in features)):
         flags = [call(aten.any.default, functools.reduce(either, own)) for own in by_shape.values()]
-        call(stock.check_ids, functools.reduce(either, flags), [feature.ids for feature in features], spec.text)
+        ids, weights = [feature.ids for feature in features], [feature.table.weight for feature in features]
+        call(stock.check_gather, functools.reduce(either, flags), ids, weights, spec.text)

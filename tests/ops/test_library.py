@@ -84,7 +84,7 @@ def record_every_op():
     by_hand = {
         ops.stock_lookup.default: (ids, None, None, False, spec, weight),
         ops.penalty.default: (weight, 2, True),
-        ops.check_ids.default: (torch.tensor(False), [ids], spec),
+        ops.check_gather.default: (torch.tensor(False), [ids], [weight], spec),
         ops.add_held.default: (weight.detach(), weight.detach() + 1),
         ops.admit_ids_of_ranks.default: recorder.calls[ops.admit_ids.default],
         ops.open_caches.default: (hosted._spec_text, hosted.table_weights(), torch.device("cpu"), True),

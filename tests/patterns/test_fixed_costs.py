@@ -5,6 +5,7 @@ import sys
 import pytest
 import torch
 from torch import nn
+from torch._inductor import aoti_compile_and_package, aoti_load_package
 from torch._inductor.utils import run_and_get_code
 
 import tbe_inductor as tbe
@@ -158,7 +159,8 @@ class Towers(nn.Module):
         return score[:, None] + self.top(side) + side.sin().amax(1, keepdim=True) + city.amax(1, keepdim=True)
 
 
-def test_rows_that_are_only_reduced_are_left_to_inductor_and_still_checked():
+@pytest.mark.parametrize("cpp_wrapper", [False, slow(True)])
+def test_rows_that_are_only_reduced_are_left_to_inductor_and_still_checked(cpp_wrapper):
     model, user, item = Towers(), torch.randint(9, (5000,)), torch.randint(7, (5000,))
     assert tbe.explain(model, user, item).skipped == {}  # a backward needs the rows
     with torch.no_grad():
@@ -167,11 +169,39 @@ def test_rows_that_are_only_reduced_are_left_to_inductor_and_still_checked():
         assert list(report.skipped) == ["user", "item", "bias"]
         assert "only reduced" in report.skipped["user"]
 
-        compiled = torch.compile(model, backend="tbe", fullgraph=True, dynamic=True)
+        options = {"cpp_wrapper": cpp_wrapper}
+        compiled = torch.compile(model, backend="tbe", fullgraph=True, dynamic=True, options=options)
         output, (code,) = run_and_get_code(compiled, user, item)
         torch.testing.assert_close(output, model(user, item))
-        assert "clone" not in code  # of `side`, which is a piece of the lookup's output
+        assert cpp_wrapper or "clone" not in code  # of `side`, which is a piece of the lookup's output
         for bad in (-1, 7):
             item[4321] = bad
             with pytest.raises(errors.IdError, match=rf"\[4321\] is {bad}, but table 'item' has 7 rows"):
                 compiled(user, item)
+
+
+@torch.no_grad()
+def test_a_package_leaves_them_to_inductor_too_and_checks_their_ids_and_tables(tmp_path):
+    def draw(B):
+        return torch.randint(9, (B,), dtype=torch.int32), torch.randint(7, (B,))
+
+    model, shapes = Towers(), [{0: torch.export.Dim.DYNAMIC}] * 2
+    program = tbe.fuse(torch.export.export(model, draw(5000), dynamic_shapes=shapes))
+    assert len(program.graph.find_nodes(op="call_function", target=torch.ops.aten.embedding.default)) == 3
+    options = {"aot_inductor.package_constants_in_so": False, "always_keep_tensor_constants": True}
+    path = aoti_compile_and_package(program, package_path=str(tmp_path / "towers.pt2"), inductor_configs=options)
+    package, state = aoti_load_package(path), model.state_dict()
+    with pytest.raises(RuntimeError, match="was left out of the package"):
+        package(*draw(5))
+    package.load_constants(state, check_full_update=True, user_managed=True)
+    for bad in (-1, 7, 1 << 32):
+        user, item = draw(5000)
+        item[4321] = bad
+        for run in (package, program.module()):
+            with pytest.raises((RuntimeError, errors.IdError), match=rf"\[4321\] is {bad}, but table 'item' has 7"):
+                run(user, item)
+    for B in (0, 1, 77):
+        torch.testing.assert_close(package(*(batch := draw(B))), model(*batch))
+    package.load_constants({"item.weight": torch.ones(2, 4)}, check_full_update=False, user_managed=True)
+    with pytest.raises(RuntimeError, match=r"Table 'item' has shape \(2, 4\), but must have shape \(7, 4\)"):
+        package(*draw(5))
