@@ -145,13 +145,13 @@ def _real(variable: Any) -> torch.nn.Parameter | None:
 
 
 @functools.cache
-def trace_as_plain(cls: type) -> None:
-    """Has Dynamo take a subclass of Parameter for a Parameter.
+def trace_as_plain(*classes: type) -> None:
+    """Has Dynamo take these subclasses for a Parameter or a Tensor.
 
     Otherwise it traces neither `w ** 2` nor a `backward()` to its `.grad` (2.14).
     """
     infer = builder.infer_subclass_type
-    builder.infer_subclass_type = lambda value: None if type(value) is cls else infer(value)
+    builder.infer_subclass_type = lambda value: None if type(value) in classes else infer(value)
 
 
 def only_inlined(function: Any) -> Any:

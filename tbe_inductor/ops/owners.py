@@ -80,7 +80,11 @@ def of(weight: object) -> Owner | None:
 
 def is_parameter(weight: Tensor) -> bool:
     """And of no subclass but ours. Dynamo traces this."""
-    return type(weight) is nn.Parameter or type(weight).__name__ == "WatchedParameter"
+    return type(weight) is nn.Parameter or is_watched(weight)
+
+
+def is_watched(value: object) -> bool:
+    return type(value).__name__ == "WatchedParameter"
 
 
 def takes_penalties(weight: Tensor) -> bool:

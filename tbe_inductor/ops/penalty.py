@@ -65,8 +65,8 @@ class Basis:
 
 def sample_of(tensor: Tensor) -> Tensor:
     """The bits of some elements from all over a contiguous float32 tensor."""
-    flat = tensor.detach().view(-1)
-    return flat[:: len(flat) // _SAMPLE | 1].clone().view(torch.int32)
+    bits, step = tensor.view(torch.int32), tensor.numel() // _SAMPLE | 1
+    return bits.as_strided([-(-bits.numel() // step)], [step]).clone()
 
 
 def has_bases() -> bool:

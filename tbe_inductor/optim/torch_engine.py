@@ -125,7 +125,7 @@ class TorchEngine(TorchTables):
         optimizer, parameters = self.optimizer, self.parameters()
         for number in rest:
             weight, grad = parameters[number], grads[number]
-            if (isinstance(grad, held.HeldGradient) or watched.is_watched(weight)) and id(weight.grad) == id(grad):
+            if (isinstance(grad, held.HeldGradient) or owners.is_watched(weight)) and id(weight.grad) == id(grad):
                 # It is held again after the step, or zeroing it in place would leave it dense for good.
                 weight.grad = held.ordinary(grad)
                 commit.afterwards.append(functools.partial(_hold_again, weight, grad))

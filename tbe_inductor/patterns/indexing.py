@@ -11,7 +11,7 @@ import torch
 from torch import fx
 from torch.nn import functional
 
-from ..ops import owners, powers
+from ..ops import owners, powers, selection
 from ..ops.powers import Power
 from ..ops.stock import single_spec, stock_lookup
 from ..spec import INDEX_DTYPES
@@ -24,21 +24,30 @@ def find_fused(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
 
     No guard is needed: a held gradient is right for any table, and only slower for one that no optimizer of ours has.
     """
-    for weight, value in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
-        if (owner := owners.of(value)) and owner.placement == "device":
-            _take_lookups(weight, owner, len(value))
-            if owners.takes_penalties(value):
-                _take_penalties(weight, tuple(value.shape))
-            if others := [user for user in weight.users if _is_other_use(user)]:
-                owner.other_use, owner.until_watch = owner.other_use or _describe(others[0]), math.inf
-            module.recompile()
+    inputs_of = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+    owned = {weight: owner for weight, value in inputs_of.items() if (owner := owners.of(value))}
+    owned = {weight: owner for weight, owner in owned.items() if owner.placement == "device"}
+    if not owned:
+        return
+    for weight, owner in owned.items():
+        _take_lookups(weight, owner, len(inputs_of[weight]))
+    penalised = [weight for weight in owned if owners.takes_penalties(inputs_of[weight])]
+    _take_penalties(module.graph, {weight: Power(weight, tuple(inputs_of[weight].shape)) for weight in penalised})
+    for weight, owner in owned.items():
+        if others := [user for user in weight.users if _is_other_use(user)]:
+            owner.other_use, owner.until_watch = owner.other_use or _describe(others[0]), math.inf
+    module.recompile()
 
 
 def _take_lookups(weight: fx.Node, owner: owners.Owner, rows: int) -> None:
     for user in list(weight.users):
-        if (ids := _ids_of(user, weight)) is not None:
-            ids = _wrapped(user, ids, rows) if user.target is operator.getitem else ids
-            user.op, user.target, user.args, user.kwargs = "call_function", functional.embedding, (ids, weight), {}
+        if found := _selection(user, weight):
+            ids = _wrapped(user, found.ids, rows) if found.is_subscript else found.ids
+            rows_read = _call(user, functional.embedding, ids, weight)
+            rows_read.meta["stack_trace"] = user.meta.get("stack_trace")
+            user.replace_all_uses_with(_columns(user, rows_read, found.columns))
+            user.graph.erase_node(user)
+            user = rows_read
         is_stock = user.target in (functional.embedding, functional.embedding_bag)
         if (
             is_stock
@@ -52,23 +61,28 @@ def _take_lookups(weight: fx.Node, owner: owners.Owner, rows: int) -> None:
             user.args = own.ids, own.offsets, scales, own.has_last_offset, spec, weight, None, owner.text
 
 
-def _take_penalties(weight: fx.Node, shape: tuple[int, ...]) -> None:
-    found = {weight: Power(weight, shape)}
-    for node in list(weight.graph.nodes):
-        if not any(source in found for source in node.all_input_nodes):
+def _take_penalties(graph: fx.Graph, tables: dict[fx.Node, Power]) -> None:
+    found = dict(tables)
+
+    def as_power(own: fx.Node) -> Any:
+        """A node that has other users may be written to by them."""
+        return found.get(own, own) if own in tables or len(own.users) == 1 else own
+
+    for node in list(graph.nodes):
+        if found.keys().isdisjoint(node.all_input_nodes) or not nodes.may_require_grad(node) or nodes.is_in_place(node):
             continue
-        # One that has other users may be written to by them.
-        args, kwargs = fx.node.map_arg(
-            (node.args, node.kwargs), lambda own: found.get(own, own) if own is weight or len(own.users) == 1 else own
-        )
-        is_simple = nodes.may_require_grad(node) and not nodes.is_in_place(node)
-        if is_simple and (power := powers.follow(nodes.name(node), args, kwargs, _is_scalar)):
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), as_power)
+        if power := powers.follow(nodes.name(node), args, kwargs, _is_scalar, _unshared):
             found[node] = power
             if power.is_number:
                 node.replace_all_uses_with(power.value(functools.partial(_call, node)))
     for node in reversed(found):
-        if node is not weight and not node.users:
-            node.graph.erase_node(node)
+        if node not in tables and not node.users:
+            graph.erase_node(node)
+
+
+def _unshared(node: fx.Node) -> Any:
+    return nodes.tensor(node) if len(node.users) == 1 else None
 
 
 def _is_scalar(value: Any) -> bool:
@@ -89,19 +103,19 @@ def _describe(node: fx.Node) -> str:
     return f"`{name}` at {':'.join(places[-1])}" if places else f"`{name}`"
 
 
-def _ids_of(node: fx.Node, weight: fx.Node) -> fx.Node | None:
-    found: Any = None
-    if node.target is operator.getitem:
-        found = node.args
-        if isinstance(found[1], tuple) and found[1][1:] in ((), (slice(None),), (Ellipsis,)):
-            found = found[0], found[1][0] if found[1] else None
-    elif nodes.name(node) == "index_select":
-        found = nodes.bind(node, lambda input, dim, index: (input, index) if dim in (0, -2) else None)
-    if not found or found[0] is not weight or not isinstance(found[1], fx.Node) or nodes.tensor(found[1]) is None:
+def _selection(node: fx.Node, weight: fx.Node) -> selection.Selection | None:
+    found = selection.of(nodes.name(node), node.args, node.kwargs)
+    if not found or found.weight is not weight or not isinstance(found.ids, fx.Node):
         return None
-    ids = nodes.example(found[1])
-    is_alike = nodes.tensor(node) is not None and nodes.example(node).dim() == ids.dim() + 1
-    return found[1] if is_alike and ids.dtype in INDEX_DTYPES and ids.device == nodes.example(weight).device else None
+    ids, rows = nodes.tensor(found.ids), nodes.tensor(node)
+    is_alike = ids is not None and rows is not None and (rows.dim(), rows.device) == (ids.dim() + 1, ids.device)
+    return found if is_alike and ids.dtype in INDEX_DTYPES else None
+
+
+def _columns(before: fx.Node, rows: fx.Node, columns: slice | None) -> fx.Node:
+    if columns is None:
+        return rows
+    return _call(before, torch.ops.aten.contiguous.default, _call(before, operator.getitem, rows, (..., columns)))
 
 
 def _wrapped(before: fx.Node, ids: fx.Node, rows: int) -> fx.Node:
@@ -110,7 +124,7 @@ def _wrapped(before: fx.Node, ids: fx.Node, rows: int) -> fx.Node:
 
 
 def _call(before: fx.Node, target: Any, *args: Any) -> fx.Node:
-    with before.graph.inserting_before(before), nodes.example(args[0]).fake_mode, torch.enable_grad():
+    with before.graph.inserting_before(before), nodes.example(before).fake_mode, torch.enable_grad():
         node = before.graph.call_function(target, args)
         node.meta["example_value"] = target(*fx.node.map_arg(args, nodes.example))
     return node

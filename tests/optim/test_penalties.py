@@ -31,19 +31,22 @@ SPELLINGS = {
     "indexed": lambda w: w[IDS.to(w.device)].sin().sum() + w[IDS[0].to(w.device), :].sum(),
     "selected": lambda w: torch.index_select(w, 0, IDS[0].to(w.device)).square().sum(),
     "functional": lambda w: (F.embedding(IDS[0].to(w.device), w) * F.embedding_bag(IDS[:1].to(w.device), w)).sum(),
-}
-COMPILED_SPELLINGS = {
     "scaled first": lambda w: (0.05 * w * w).sum() + (w / 4).square().mean(),
     "flat": lambda w: w.view(-1).norm(1) / 10 + torch.linalg.norm(w.flatten(), 2) + w.reshape(-1).pow(2).mean(),
+    "some columns": lambda w: w[IDS.to(w.device), 1:3].view(-1).sin().sum(),
+    "joined": lambda w: joined(w).norm(1) / 10 + joined(w).norm() + joined(w).pow(2).mean() + joined(w).abs().mean(),
+    "counted": lambda w: (squares := w**2).sum() / squares.numel(),
 }
 EAGER_SPELLINGS = {
     "listed": lambda w: w[[3, -1, 3]].sin().sum() + w[IDS.numpy()].cos().sum(),
-    "some columns": lambda w: w[IDS, 1:3].sin().sum(),
 }
 NEAR_MISSES = {
     "scaled norm": lambda w: (w * -0.1).abs().sum(),
     "square of a net": lambda w: (w.abs() + w**2).square().sum() / 100,
     "elements": lambda w: w.view(-1)[:5].sum() + w[[1, 2], [0, 3]].sum(),
+    "written view": lambda w: (scaled := w * 0.5).view(-1).mul_(2).sum() / 100 + (scaled * w).sum(),
+    "scaled piece": lambda w: torch.cat([w.view(-1), 2 * w.view(-1)]).norm(),
+    "part of a cat": lambda w: joined(w)[3:].norm(),
     "cube": lambda w: (w**3).sum() / 10,
     "largest square": lambda w: (w**2).max(),
     "sum of norms": lambda w: w.norm(dim=1).sum(),
@@ -54,6 +57,10 @@ NEAR_MISSES = {
     "masked": lambda w: w[torch.arange(len(w)) < 3].sum(),
     "checkpointed": lambda w: torch.utils.checkpoint.checkpoint(torch.sin, w**2, use_reentrant=True).sum(),
 }
+
+
+def joined(w):
+    return torch.cat([w.view(-1), w.new_zeros(3), w[IDS.to(w.device)].sum((0, 1)), w.flatten()])
 
 
 def both(program, name="Adam", device="cpu", tolerance=2e-4):
@@ -105,7 +112,7 @@ def test_both_back_ends(triton_device):
 
 @pytest.mark.parametrize("backend", ["tbe", slow("inductor")])
 def test_compiled(backend):
-    spellings = list((SPELLINGS | COMPILED_SPELLINGS).values())
+    spellings = list(SPELLINGS.values())
     both(loop(lambda w: sum(use(w) for use in spellings), clip, backend=backend))
 
 
@@ -156,7 +163,10 @@ class Round(torch.autograd.Function):
     backward = staticmethod(lambda ctx, grad: grad)
 
 
-@pytest.mark.parametrize("make", [lambda w, s: w * s, lambda w, s: w**2 * s, lambda w, s: (w.abs() * s).view(-1)])
+TERMS = [lambda w, s: w * s, lambda w, s: w**2 * s, lambda w, s: (w.abs() * s).view(-1), lambda w, s: joined(w) * s]
+
+
+@pytest.mark.parametrize("make", TERMS)
 def test_what_is_made_of_a_watched_weight_acts_as_the_tensor(make):
     def program(model, optimizer, line):
         loop(SPELLINGS["norm"])(model, optimizer, line)
@@ -170,6 +180,38 @@ def test_what_is_made_of_a_watched_weight_acts_as_the_tensor(make):
         looked_at.sin().sum().backward()
         changed.add_(1), written.zero_()
         return [learned.grad, weight.grad + 0, early.detach(), later.detach()]
+
+    both(program)
+
+
+def test_a_view_or_a_multiple_of_a_watched_weight_can_go_anywhere():
+    def program(model, optimizer, line):
+        loop(SPELLINGS["flat"])(model, optimizer, line)
+        weight, other = model.item.weight, torch.ones(3, requires_grad=True)
+        optimizer.zero_grad()
+        torch.compile(lambda x: x.sin().sum(), backend="aot_eager", fullgraph=True)(0.5 * weight).backward()
+        flat, both_of_them = weight.view(-1), torch.cat([weight.view(-1), piece := other * 2])
+        piece.add_(1)
+        (flat.norm() + both_of_them.norm()).backward()
+        flat.data.mul_(0.5)
+        torch.save([flat, 2 * weight, weight**2], file := io.BytesIO())
+        assert b"tbe_inductor" not in file.getvalue()
+        return [weight.grad + 0, other.grad, flat.norm().detach(), nn.Parameter(weight / 2).detach()]
+
+    both(program)
+
+
+@pytest.mark.parametrize("make", [lambda w: w.view(-1), lambda w: 2 * w, lambda w: w.abs()])
+def test_the_gradient_of_a_penaltys_term_is_right_or_refused(make):
+    def program(model, optimizer, line):
+        loop(SPELLINGS["norm"])(model, optimizer, line)
+        kept, passed_over = make(model.item.weight), make(model.item.weight)
+        kept.retain_grad()
+        loss = sum((3 * own).square().sum() + own.sin().sum() for own in (kept, passed_over))
+        for ask in (lambda own: torch.autograd.grad(loss, own), torch.Tensor.retain_grad) * line:
+            with pytest.raises(tbe.errors.UsageError, match=r"call retain_grad\(\) on it as soon as"):
+                ask(passed_over)
+        return list(torch.autograd.grad(loss, [kept, model.item.weight]))
 
     both(program)
 
