@@ -54,7 +54,7 @@ def write_checks(
     """`vectors` are the batch's tensors, and `stored` the tables and then their row maps."""
     features, T = _features(wrapper, spec), len(spec.features)
     if inductor.is_package():
-        _check_package(wrapper, spec, stored, _is_on_cpu(vectors[0]), vectors)
+        _check_package(wrapper, spec, vectors, stored, codegen.write_line)
     N, entries, *weights = map(_length, vectors)
     calls = [f"tbe::check_ids({N}, {[*weights, N][0]})"]
     B = f"tbe::check_offsets({T}, {entries}, {info_B_num_bits(T)})"
@@ -80,7 +80,7 @@ def check_gather(launcher: GraphLauncher, spec: Spec, ids: Sequence[Any], weight
     def write(wrapper: Any, _: object) -> None:
         features = _features(wrapper, spec)
         if inductor.is_package():
-            _check_package(wrapper, spec, weights, True)
+            _check_package(wrapper, spec, (), weights, aot.write_first)  # the gather may come before these lines
         gathered = (
             f"{{(const {CPP_TYPES[own.dtype]}*){inductor.reference(own)}.data_ptr(), "
             f"{codegen.expression(sympy.prod(own.shape))}}}"
@@ -165,11 +165,11 @@ def _tensor(name: str, buffer: Any) -> str:
     return f"tbe::Tensor({literal(name)}, {inductor.reference(buffer)}, {dtype}, {str(on_cpu).lower()})"
 
 
-def _check_package(wrapper: Any, spec: Spec, stored: Sequence[Any], on_cpu: bool, vectors: Sequence[Any] = ()) -> None:
-    """Nothing guards a package's inputs and constants, as Dynamo does a graph's."""
+def _check_package(wrapper: Any, spec: Spec, vectors: Sequence[Any], stored: Sequence[Any], write: Any) -> None:
+    """Nothing guards a package's inputs and constants, as Dynamo does a graph's. `write` places a table's check."""
     aot.let_messages_out(wrapper)
     aot.check_copied_constants(codegen.root_of(wrapper))
-    tables = [f"Table {table.name!r}" for table in spec.tables]
+    on_cpu, tables = all(map(_is_on_cpu, vectors)), [f"Table {table.name!r}" for table in spec.tables]
     # On a CPU, a pruned table and its hash map take any length, so that one with other rows kept can be swapped in.
     free = [bool(table.pruning) for table in spec.tables] + [t.pruning == "hash" for t in spec.tables if t.pruning]
     names = tables + [f"The row map of table {table.name!r}" for table in spec.tables if table.pruning]
@@ -178,7 +178,6 @@ def _check_package(wrapper: Any, spec: Spec, stored: Sequence[Any], on_cpu: bool
         is_aligned = not on_cpu and inductor.offset_of(buffer) == 0
         alignment = 16 if is_aligned else 4 if buffer.dtype == torch.uint8 else buffer.dtype.itemsize
         shape = f"{0 if is_free and on_cpu else length}, {width}, {alignment}"
-        write = codegen.write_line if vectors else aot.write_first  # Inductor's gather may come before this line
         write(wrapper, f"tbe::check_stored({_tensor(name, buffer)}, {shape});")
         if inductor.is_constant(buffer):
             entry = f"tbe::stored_shapes[{literal(inductor.name_of(buffer))}] = {_sizes(buffer.shape)}"

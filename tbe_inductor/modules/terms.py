@@ -4,7 +4,7 @@ That value is taken from the table itself, by an op whose gradient is held. So t
 that are as costly as `weight ** 2` are computed only if the program does something else with them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -18,23 +18,30 @@ from ..ops import owners, penalty, powers
 from ..ops.powers import Power
 
 _READ_NO_VALUE = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.nelement, Tensor.__len__, torch.numel}
-_READ_NO_VALUE |= {getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")}
+_READ_NO_VALUE |= {getattr(Tensor, own).__get__ for own in ("shape", "ndim", "dtype", "device", "requires_grad")}
+_GIVE_UNWATCHED_ALIASES = {Tensor.detach, torch.detach, Tensor.data.__get__}  # type: ignore[attr-defined]
 
 
 class Term(Tensor):
-    """Such as `weight.view(-1)` or `0.5 * weight`. Any use but as a penalty makes it a plain tensor."""
+    """What a program has made of a watched weight, and may yet sum."""
 
     maker: "_Maker"
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if others := other_subclasses(types):
+            return leave_to(others, function, args, kwargs or {})
         with _compat.without_subclasses():
-            if function in _READ_NO_VALUE or (cls is Term and torch.compiler.is_compiling()):
+            if function in _READ_NO_VALUE or (cls is Flat and torch.compiler.is_compiling()):
                 return function(*args, **kwargs or {})
             return call(function, args, kwargs or {})
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.detach().requires_grad_().__reduce_ex__(protocol)
+
+
+class Flat(Term):
+    """`weight.view(-1)`, which is a real view. If its first use is no penalty, it becomes a plain tensor."""
 
 
 class _Unmade(Term):
@@ -48,41 +55,20 @@ class _Unmade(Term):
 
 
 class _Maker:
-    """The call that a term is the result of, with the tables and the factors as they were then."""
+    """The call that a term is the result of, with the table and the factors as they were then."""
 
     def __init__(self, power: Power, function: Any, args: Any, kwargs: Any) -> None:
         self.power, self.function = power, function
-        self.bases = list(map(penalty.Basis.of, power.tables))
+        self.basis: Any = None if power.is_view else penalty.Basis.of(power.weight)  # a view changes with its table
         self.args, self.kwargs = _mapped(lambda own: own.maker if isinstance(own, Term) else own, args, kwargs)
-        self.is_used = False  # for something else, which may have written to it
         self.is_passed_over = False  # by a gradient on its way to the table
         self.made: Tensor | None = None
 
-    @property
-    def is_current(self) -> bool:
-        return not self.is_used and all(basis.is_current for basis in self.bases)
-
-    def pass_over_arguments(self) -> None:
-        for own in _flat(self.args, self.kwargs):
-            if type(own) is _Maker:
-                own.pass_over()
-
-    def pass_over(self) -> None:
-        self.is_passed_over = True
-        self.pass_over_arguments()
-
-    def note_use(self) -> None:
-        self.is_used = True
-        for weight in self.power.tables:
-            note_use(weight, self.function)
-
     def result(self) -> Tensor:
-        """Of an `_Unmade`, which is of one table."""
         if self.made is None:
-            (basis,) = self.bases
-            basis.check()
-            self.made = self._from(self.power.weight if basis.is_current else basis.rows())
-            self.note_use()
+            self.basis.check()
+            self.made = self._from(self.power.weight if self.basis.is_current else self.basis.rows())
+            note_use(self.power.weight, self.function)
         return self.made
 
     @torch.inference_mode(False)
@@ -118,28 +104,37 @@ def is_recorded() -> bool:
     return torch.is_grad_enabled() and not engine.is_transformed() and not _compat.in_dual_level()
 
 
+def other_subclasses(types: Iterable[type]) -> tuple[Any, ...]:
+    return tuple(own for own in types if not (own is Tensor or own.__name__ == owners.WATCHED or issubclass(own, Term)))
+
+
+def leave_to(others: tuple[Any, ...], function: Any, args: Any, kwargs: Any) -> Any:
+    """Hands a call over as if it had plain tensors. By default a subclass refuses any other."""
+    with _compat.without_subclasses():
+        _keep_bases(function, _weights_among(args, kwargs), kwargs)
+        args, kwargs = _mapped(_plain, args, kwargs)
+    results = (own.__torch_function__(function, others, tuple(args), kwargs) for own in others)
+    return next((result for result in results if result is not NotImplemented), NotImplemented)
+
+
 def call(function: Any, args: Any, kwargs: Any) -> Any:
     """Makes a call that has a watched weight or a term among its arguments. Subclasses have to be turned off."""
     name = getattr(function, "__name__", "")
-    is_in_place = name.endswith("_") and (not name.endswith("__") or name.startswith(("__i", "__set")))
-    may_penalise = not is_in_place and name.strip("_") in powers.NAMES and is_recorded()
+    may_penalise = name.strip("_") in powers.NAMES and not _is_in_place(name) and is_recorded()
     if may_penalise and (result := _penalise(function, name.strip("_"), args, kwargs)) is not None:
         return result
-    arguments = _flat(args, kwargs)
-    if is_in_place or name in ("detach", "__get__") or "out" in kwargs:
-        _keep_bases(arguments)
-    if any(isinstance(own, Term) for own in arguments):
+    _keep_bases(function, weights := _weights_among(args, kwargs), kwargs)
+    if any(isinstance(own, Term) for own in _flat(args, kwargs)):
         _refuse_lost_gradient(function, args)
-        args, kwargs = _mapped(_used, args, kwargs)
+        args, kwargs = _mapped(_plain, args, kwargs)
     result = function(*args, **kwargs)
-    if getattr(result, "grad_fn", None):
-        for weight in filter(owners.is_watched, arguments):
-            note_use(weight, function)
+    for weight in weights if getattr(result, "grad_fn", None) else ():
+        note_use(weight, function)
     return result
 
 
 def note_use(weight: Tensor, function: Any) -> None:
-    """Of one that gives a dense gradient."""
+    """Keeps the first call that gives a table a dense gradient, for the warning."""
     if (owner := owners.of(weight)) and not owner.other_use:
         owner.other_use = f"`{getattr(function, '__name__', function).strip('_')}` at {program_line()}"
 
@@ -151,46 +146,50 @@ def note_gain(weight: Tensor) -> None:
 
 def _penalise(function: Any, name: str, args: Any, kwargs: Any) -> Tensor | None:
     args, kwargs = _mapped(lambda own: own.clone() if _is_constant(own) else own, args, kwargs)
-    power = powers.follow(name, *_mapped(_as_power, args, kwargs), _is_factor, _if_plain)
-    if power is None or (name in powers.VIEWS and not power.is_view):  # that would share another term's memory
+    power = powers.follow(name, *_mapped(_as_power, args, kwargs), _is_factor)
+    # A scaled table is too common a tensor to put off, and a view of another term would have to share its memory.
+    if power is None or not (power.is_view if name in powers.VIEWS else power.power):
         return None
-    if power.is_number:
-        for own in _flat(args, kwargs):
-            if isinstance(own, Term):
-                own.maker.pass_over()
-        for weight in power.tables:
-            note_gain(weight)
-        return power.value(lambda function, *args: function(*args))
-    if type(args[0] if args else None) in (list, tuple):  # the program may write to its other pieces
-        power = power._replace(weight=tuple(own if type(own) is Power else own.clone() for own in power.weight))
-    maker = _Maker(power, function, args, kwargs)
-    if power.power and not power.is_joined:
-        maker.pass_over_arguments()
-        result = _Postponed.apply(power.weight, maker)
-    else:  # a view has to share memory, and the rest are too common as tensors of their own to be put off
+    if power.is_view:
         result = function(*args, **kwargs)
-        result.__class__ = Term
+        result.__class__, result.maker = Flat, _Maker(power, function, args, kwargs)
+        return result
+    for own in _flat(args, kwargs):
+        if isinstance(own, Term):
+            own.maker.is_passed_over = True
+    if power.is_number:
+        note_gain(power.weight)
+        return power.value(lambda function, *args: function(*args))
+    result = _Postponed.apply(power.weight, maker := _Maker(power, function, args, kwargs))
     result.maker = maker
     return result
 
 
-def _used(value: Any) -> Any:
+def _plain(value: Any) -> Any:
+    """What a call that is no penalty gets in place of a term."""
     if type(value) is _Unmade:
         return value.maker.result()
-    if type(value) is Term:
-        value.maker.note_use()
-        if not value.maker.is_passed_over:
-            value.__class__ = Tensor  # type: ignore[assignment]
-            del value.maker
+    if type(value) is Flat and not value.maker.is_passed_over:  # or a checkpoint's second run would take another way
+        value.__class__ = Tensor  # type: ignore[assignment]
+        del value.maker
     return value
 
 
-def _keep_bases(arguments: list[Any]) -> None:
-    """Ahead of a call by which a table may be written."""
-    weights = [own.maker.power.weight for own in arguments if type(own) is Term and own.maker.power.is_view]
-    for basis in penalty.bases_of([*weights, *filter(owners.is_watched, arguments)]):
-        if basis.undo is None:  # after a step, looking at `.data` must not cost a copy
-            basis.keep()
+def _weights_among(args: Any, kwargs: Any) -> list[Tensor]:
+    weights = (own.maker.power.weight if type(own) is Flat else own for own in _flat(args, kwargs))
+    return list(filter(owners.is_watched, weights))
+
+
+def _keep_bases(function: Any, weights: list[Tensor], kwargs: Any) -> None:
+    """Copies the tables that penalties were taken of, if this call may lead to a write."""
+    if _is_in_place(getattr(function, "__name__", "")) or "out" in kwargs or function in _GIVE_UNWATCHED_ALIASES:
+        for basis in penalty.bases_of(weights):
+            if basis.undo is None:  # after a step, looking at `.data` must not cost a copy
+                basis.keep()
+
+
+def _is_in_place(name: str) -> bool:
+    return name.endswith("_") and (not name.endswith("__") or name.startswith(("__i", "__set")))
 
 
 def _refuse_lost_gradient(function: Any, args: Any) -> None:
@@ -204,19 +203,19 @@ def _refuse_lost_gradient(function: Any, args: Any) -> None:
 
 
 def _as_power(value: Any) -> Any:
-    if isinstance(value, Term):
-        return value.maker.power if value.maker.is_current else value
+    if type(value) is _Unmade:
+        return value.maker.power if value.maker.made is None and value.maker.basis.is_current else value
+    if type(value) is Flat:
+        power = value.maker.power
+        is_same = (value.shape, value.data_ptr()) == (power.shape, power.weight.data_ptr())
+        return power if is_same and value.requires_grad else value
     is_table = owners.is_watched(value) and value.requires_grad and owners.takes_penalties(value)
     return Power(value, tuple(value.shape)) if is_table else value
 
 
-def _if_plain(value: Any) -> Any:
-    return value if type(value) in (Tensor, nn.Parameter) else None
-
-
 def _is_constant(value: Any) -> bool:
     """`_Postponed` has no gradient for a factor."""
-    return _if_plain(value) is not None and powers.is_scalar(value) and not value.requires_grad
+    return type(value) in (Tensor, nn.Parameter) and powers.is_scalar(value) and not value.requires_grad
 
 
 def _is_factor(value: Any) -> bool:
@@ -229,7 +228,7 @@ def _flat(args: Any, kwargs: Any) -> list[Any]:
 
 
 def _mapped(function: Callable[[Any], Any], args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
-    """To the same depth. A pytree would cost more than all else that a term does."""
+    """Applies `function` to all that `_flat` gives. A pytree would cost more than all else that a term does."""
 
     def of(given: Any) -> Any:
         return type(given)(map(function, given)) if type(given) in (list, tuple) else function(given)

@@ -34,8 +34,8 @@ class WatchedParameter(nn.Parameter):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not all(issubclass(cls, own) or issubclass(own, terms.Term) for own in types):
-            return NotImplemented
+        if others := terms.other_subclasses(types):
+            return terms.leave_to(others, function, args, kwargs or {})
         with _compat.without_subclasses():
             if torch.compiler.is_compiling():
                 return function(*args, **kwargs or {})
@@ -46,7 +46,7 @@ _compat.count_as_plain(WatchedParameter)
 
 
 def watch(weight: Tensor, owner: owners.Owner) -> None:
-    engine.trace_as_plain(WatchedParameter, terms.Term)  # `find_fused` does their work for a graph
+    engine.trace_as_plain(WatchedParameter, terms.Flat)  # `find_fused` does their work for a graph
     weight.__class__ = WatchedParameter
     owner.until_watch, owner.other_use = _PATIENCE, ""
 

@@ -25,6 +25,7 @@ FUSE_IT = (
     "construct a tbe.optim optimizer."
 )
 
+WATCHED = "WatchedParameter"  # a class of a later layer
 FEW_ELEMENTS = 1 << 17
 _fuse_small = environment_reader("TBE_FUSE_SMALL")
 _owners: WeakIdKeyDictionary = WeakIdKeyDictionary()
@@ -84,7 +85,7 @@ def is_parameter(weight: Tensor) -> bool:
 
 
 def is_watched(value: object) -> bool:
-    return type(value).__name__ == "WatchedParameter"
+    return type(value).__name__ == WATCHED
 
 
 def takes_penalties(weight: Tensor) -> bool:

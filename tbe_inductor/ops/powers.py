@@ -15,38 +15,32 @@ from .penalty import total_of
 class Power(NamedTuple):
     """What some calls have made of a table: its elements to a power, perhaps flattened, summed in part, and scaled."""
 
-    weight: Any  # or for a `cat`, a tuple of its pieces: flat views of tables as Powers, and any other vectors
+    weight: Any
     shape: tuple[int, ...]
     power: int = 0  # 0 is the table itself
     is_root: bool = False  # whether it is the square root of those sums, as a 2-norm is
     is_whole: bool = True  # whether nothing has been summed
     factors: tuple[tuple[str, Any], ...] = ()  # each is "mul" or "div", with a number or a 0-d tensor
     plus: "Power | None" = None  # another of the same shape that was added to it, as in an elastic net
+    pieces: tuple[Any, ...] = ()  # if `weight` is a `cat`: flat tables as Powers, and any other vectors
 
     @property
     def is_number(self) -> bool:
         return self.power > 0 and not self.shape
 
     @property
-    def is_joined(self) -> bool:
-        return type(self.weight) is tuple
-
-    @property
-    def is_bare(self) -> bool:
+    def is_view(self) -> bool:
         return not self.power and not self.factors
 
     @property
-    def is_view(self) -> bool:
-        return self.is_bare and not self.is_joined
-
-    @property
-    def tables(self) -> list[Any]:
-        return [own.weight for own in self.weight if type(own) is Power] if self.is_joined else [self.weight]
+    def sources(self) -> list[Any]:
+        """All that its value is computed from, but its factors."""
+        return [own.weight if type(own) is Power else own for own in self.pieces or [self]]
 
     def value(self, call: Callable[..., Any]) -> Any:
         """Of one that is a number. `call` takes a function and its arguments."""
-        if self.is_joined:
-            totals = call(torch.stack, [self._total(call, piece) for piece in self.weight])
+        if self.pieces:
+            totals = call(torch.stack, [self._total(call, piece) for piece in self.pieces])
             value = call(torch.linalg.vector_norm if self.is_root else torch.sum, totals)
         else:
             value = self._total(call, self)
@@ -62,21 +56,10 @@ class Power(NamedTuple):
         return call(torch.sum, call(torch.abs if self.power == 1 else torch.square, piece))
 
 
-def follow(
-    name: str,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    is_factor: Callable[[Any], bool],
-    example: Callable[[Any], Any],
-) -> Power | None:
-    """The result of a call that has a `Power` among its arguments, if that is one too.
-
-    `example` gives the plain tensor that any other argument stands for, or None.
-    """
+def follow(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], is_factor: Callable[[Any], bool]) -> Power | None:
+    """The result of a call that has a `Power` among its arguments, if that is one too."""
     name, kwargs = _SYNONYMS.get(name, name), {_KEYWORDS.get(key, key): value for key, value in kwargs.items()}
     args = [kwargs.pop("input")] if not args and "input" in kwargs else args
-    if name == "cat" and args and isinstance(args[0], list | tuple):
-        return _joined(args[0], example) if kwargs.keys() <= {"dim"} else None
     if name in ("mul", "add") and len(args) == 2 and not kwargs:
         first, second = args = args if isinstance(args[0], Power) else args[::-1]
         if isinstance(second, Power):
@@ -103,17 +86,6 @@ def _of_each_term(call: Callable[..., Any], is_linear: bool, base: Power, /, *ar
     rest = _of_each_term(call, is_linear, base.plus, *args, **kwargs) if is_linear else None
     first = rest and call(base, *args, **kwargs)
     return first and first._replace(plus=rest)
-
-
-def _joined(pieces: Sequence[Any], example: Callable[[Any], Any]) -> Power | None:
-    tables, others = [own for own in pieces if type(own) is Power], [example(o) for o in pieces if type(o) is not Power]
-    if not tables or not all(own.is_view for own in tables):
-        return None
-    if not all(own is not None and own.dtype == torch.float32 for own in others):
-        return None
-    shapes = [own.shape for own in (*tables, *others)]
-    is_flat = all(len(shape) == 1 and type(shape[0]) is int for shape in shapes)
-    return Power(tuple(pieces), (sum(shape[0] for shape in shapes),)) if is_flat else None
 
 
 def _added(first: Power, second: Power) -> Power | None:
@@ -167,7 +139,7 @@ def _mean(base: Power, *args: Any, **kwargs: Any) -> Power | None:
 def _norm(
     base: Power, p: Any = None, dim: Any = None, keepdim: bool = False, out: Any = None, dtype: Any = None
 ) -> Any:
-    if not base.is_bare or out is not None or not _is_among(p, None, 1, 2, "fro"):
+    if not base.is_view or out is not None or not _is_among(p, None, 1, 2, "fro"):
         return None
     total = _sum(base._replace(power=1 if p == 1 else 2), dim, keepdim, dtype)
     return total and total._replace(is_root=p != 1)
@@ -183,14 +155,14 @@ def _is_among(value: object, *choices: object) -> bool:
     return isinstance(value, int | float | str | None) and value in choices
 
 
-_SYNONYMS = {"rmul": "mul", "multiply": "mul", "truediv": "div", "divide": "div", "absolute": "abs", "concat": "cat"}
+_SYNONYMS = {"rmul": "mul", "multiply": "mul", "truediv": "div", "divide": "div", "absolute": "abs"}
 VIEWS = ("flatten", "ravel", "view", "reshape")
 _LINEAR = ("mul", "div", "sum", "mean", *VIEWS)
 _KEYWORDS = {"ord": "p", "axis": "dim", "keepdims": "keepdim"}
 _CALLS: dict[str, Callable[..., Power | None]] = {
     "square": _squared,
     "pow": lambda base, exponent: _squared(base) if _is_among(exponent, 2) else None,
-    "abs": lambda base: base._replace(power=1) if base.is_bare else None,
+    "abs": lambda base: base._replace(power=1) if base.is_view else None,
     "flatten": _flat,
     "ravel": _flat,
     "view": _reshaped,
@@ -204,7 +176,7 @@ _CALLS: dict[str, Callable[..., Power | None]] = {
     "linalg_norm": _matrix_norm,
     "linalg_matrix_norm": _matrix_norm,
 }
-NAMES = {*_CALLS, *_SYNONYMS, "add", "cat"}
+NAMES = {*_CALLS, *_SYNONYMS, "add"}
 
 
 class _Total(torch.autograd.Function):

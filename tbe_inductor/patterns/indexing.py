@@ -11,12 +11,14 @@ import torch
 from torch import fx
 from torch.nn import functional
 
-from ..ops import owners, powers, selection
-from ..ops.powers import Power
+from ..ops import owners, selection
 from ..ops.stock import single_spec, stock_lookup
 from ..spec import INDEX_DTYPES
 from . import nodes
 from .features import Feature, recognise
+from .totals import take_penalties
+
+aten = torch.ops.aten
 
 
 def find_fused(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
@@ -32,7 +34,7 @@ def find_fused(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
     for weight, owner in owned.items():
         _take_lookups(weight, owner, len(inputs_of[weight]))
     penalised = [weight for weight in owned if owners.takes_penalties(inputs_of[weight])]
-    _take_penalties(module.graph, {weight: Power(weight, tuple(inputs_of[weight].shape)) for weight in penalised})
+    take_penalties(module.graph, {weight: tuple(inputs_of[weight].shape) for weight in penalised})
     for weight, owner in owned.items():
         if others := [user for user in weight.users if _is_other_use(user)]:
             owner.other_use, owner.until_watch = owner.other_use or _describe(others[0]), math.inf
@@ -43,7 +45,7 @@ def _take_lookups(weight: fx.Node, owner: owners.Owner, rows: int) -> None:
     for user in list(weight.users):
         if found := _selection(user, weight):
             ids = _wrapped(user, found.ids, rows) if found.is_subscript else found.ids
-            rows_read = _call(user, functional.embedding, ids, weight)
+            rows_read = nodes.call_before(user, functional.embedding, ids, weight)
             rows_read.meta["stack_trace"] = user.meta.get("stack_trace")
             user.replace_all_uses_with(_columns(user, rows_read, found.columns))
             user.graph.erase_node(user)
@@ -59,37 +61,6 @@ def _take_lookups(weight: fx.Node, owner: owners.Owner, rows: int) -> None:
             scales = own.factors[0].operand if own.factors else None
             user.target, user.kwargs = stock_lookup, {}
             user.args = own.ids, own.offsets, scales, own.has_last_offset, spec, weight, None, owner.text
-
-
-def _take_penalties(graph: fx.Graph, tables: dict[fx.Node, Power]) -> None:
-    found = dict(tables)
-
-    def as_power(own: fx.Node) -> Any:
-        """A node that has other users may be written to by them."""
-        return found.get(own, own) if own in tables or len(own.users) == 1 else own
-
-    for node in list(graph.nodes):
-        if found.keys().isdisjoint(node.all_input_nodes) or not nodes.may_require_grad(node) or nodes.is_in_place(node):
-            continue
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), as_power)
-        if power := powers.follow(nodes.name(node), args, kwargs, _is_scalar, _unshared):
-            found[node] = power
-            if power.is_number:
-                node.replace_all_uses_with(power.value(functools.partial(_call, node)))
-    for node in reversed(found):
-        if node not in tables and not node.users:
-            graph.erase_node(node)
-
-
-def _unshared(node: fx.Node) -> Any:
-    return nodes.tensor(node) if len(node.users) == 1 else None
-
-
-def _is_scalar(value: Any) -> bool:
-    example = nodes.example(value)
-    if isinstance(example, torch.Tensor):
-        return powers.is_scalar(example)
-    return isinstance(example, int | float | torch.SymInt | torch.SymFloat)
 
 
 def _is_other_use(node: fx.Node) -> bool:
@@ -113,18 +84,11 @@ def _selection(node: fx.Node, weight: fx.Node) -> selection.Selection | None:
 
 
 def _columns(before: fx.Node, rows: fx.Node, columns: slice | None) -> fx.Node:
-    if columns is None:
-        return rows
-    return _call(before, torch.ops.aten.contiguous.default, _call(before, operator.getitem, rows, (..., columns)))
+    call = functools.partial(nodes.call_before, before)
+    return rows if columns is None else call(aten.contiguous.default, call(operator.getitem, rows, (..., columns)))
 
 
 def _wrapped(before: fx.Node, ids: fx.Node, rows: int) -> fx.Node:
     """A negative index counts from the end."""
-    return _call(before, torch.where, _call(before, torch.lt, ids, 0), _call(before, torch.add, ids, rows), ids)
-
-
-def _call(before: fx.Node, target: Any, *args: Any) -> fx.Node:
-    with before.graph.inserting_before(before), nodes.example(before).fake_mode, torch.enable_grad():
-        node = before.graph.call_function(target, args)
-        node.meta["example_value"] = target(*fx.node.map_arg(args, nodes.example))
-    return node
+    call = functools.partial(nodes.call_before, before)
+    return call(torch.where, call(torch.lt, ids, 0), call(torch.add, ids, rows), ids)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
@@ -159,3 +160,11 @@ def readers(node: fx.Node) -> list[fx.Node]:
         return not (_READS_SHAPE.fullmatch(name(user)) and user.args[:1] == (node,))
 
     return list(filter(reads, node.users))
+
+
+def call_before(before: fx.Node, target: Any, *args: Any) -> fx.Node:
+    """Adds a call to a graph of Dynamo's, with its example."""
+    with before.graph.inserting_before(before), example(before).fake_mode, torch.enable_grad():
+        node = before.graph.call_function(target, args)
+        node.meta["example_value"] = target(*fx.node.map_arg(args, example))
+    return node

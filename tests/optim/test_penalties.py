@@ -7,8 +7,10 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import tbe_inductor as tbe
+from tbe_inductor.ops import penalty
 from tbe_inductor.ops.held import is_small
 
 from ..rig import slow
@@ -31,11 +33,13 @@ SPELLINGS = {
     "indexed": lambda w: w[IDS.to(w.device)].sin().sum() + w[IDS[0].to(w.device), :].sum(),
     "selected": lambda w: torch.index_select(w, 0, IDS[0].to(w.device)).square().sum(),
     "functional": lambda w: (F.embedding(IDS[0].to(w.device), w) * F.embedding_bag(IDS[:1].to(w.device), w)).sum(),
-    "scaled first": lambda w: (0.05 * w * w).sum() + (w / 4).square().mean(),
     "flat": lambda w: w.view(-1).norm(1) / 10 + torch.linalg.norm(w.flatten(), 2) + w.reshape(-1).pow(2).mean(),
     "some columns": lambda w: w[IDS.to(w.device), 1:3].view(-1).sin().sum(),
-    "joined": lambda w: joined(w).norm(1) / 10 + joined(w).norm() + joined(w).pow(2).mean() + joined(w).abs().mean(),
     "counted": lambda w: (squares := w**2).sum() / squares.numel(),
+}
+COMPILED_SPELLINGS = {
+    "scaled first": lambda w: (0.05 * w * w).sum() + (w / 4).square().mean(),
+    "joined": lambda w: joined(w).norm(1) / 10 + joined(w).norm() + joined(w).pow(2).mean() + joined(w).abs().mean(),
 }
 EAGER_SPELLINGS = {
     "listed": lambda w: w[[3, -1, 3]].sin().sum() + w[IDS.numpy()].cos().sum(),
@@ -44,9 +48,6 @@ NEAR_MISSES = {
     "scaled norm": lambda w: (w * -0.1).abs().sum(),
     "square of a net": lambda w: (w.abs() + w**2).square().sum() / 100,
     "elements": lambda w: w.view(-1)[:5].sum() + w[[1, 2], [0, 3]].sum(),
-    "written view": lambda w: (scaled := w * 0.5).view(-1).mul_(2).sum() / 100 + (scaled * w).sum(),
-    "scaled piece": lambda w: torch.cat([w.view(-1), 2 * w.view(-1)]).norm(),
-    "part of a cat": lambda w: joined(w)[3:].norm(),
     "cube": lambda w: (w**3).sum() / 10,
     "largest square": lambda w: (w**2).max(),
     "sum of norms": lambda w: w.norm(dim=1).sum(),
@@ -55,7 +56,7 @@ NEAR_MISSES = {
     "by column": lambda w: (w.square() * torch.arange(4)).sum() / 10,
     "written": lambda w: w.square().mul_(0.1).sum(),
     "masked": lambda w: w[torch.arange(len(w)) < 3].sum(),
-    "checkpointed": lambda w: torch.utils.checkpoint.checkpoint(torch.sin, w**2, use_reentrant=True).sum(),
+    "checkpointed": lambda w: checkpoint(torch.sin, w**2, use_reentrant=True).sum(),
 }
 
 
@@ -112,7 +113,7 @@ def test_both_back_ends(triton_device):
 
 @pytest.mark.parametrize("backend", ["tbe", slow("inductor")])
 def test_compiled(backend):
-    spellings = list(SPELLINGS.values())
+    spellings = list((SPELLINGS | COMPILED_SPELLINGS).values())
     both(loop(lambda w: sum(use(w) for use in spellings), clip, backend=backend))
 
 
@@ -163,10 +164,7 @@ class Round(torch.autograd.Function):
     backward = staticmethod(lambda ctx, grad: grad)
 
 
-TERMS = [lambda w, s: w * s, lambda w, s: w**2 * s, lambda w, s: (w.abs() * s).view(-1), lambda w, s: joined(w) * s]
-
-
-@pytest.mark.parametrize("make", TERMS)
+@pytest.mark.parametrize("make", [lambda w, s: w * s, lambda w, s: w**2 * s, lambda w, s: (w.abs() * s).view(-1)])
 def test_what_is_made_of_a_watched_weight_acts_as_the_tensor(make):
     def program(model, optimizer, line):
         loop(SPELLINGS["norm"])(model, optimizer, line)
@@ -184,30 +182,68 @@ def test_what_is_made_of_a_watched_weight_acts_as_the_tensor(make):
     both(program)
 
 
-def test_a_view_or_a_multiple_of_a_watched_weight_can_go_anywhere():
+class Marked(torch.Tensor):
+    pass
+
+
+def test_a_flat_view_of_a_watched_weight_can_go_anywhere():
     def program(model, optimizer, line):
         loop(SPELLINGS["flat"])(model, optimizer, line)
-        weight, other = model.item.weight, torch.ones(3, requires_grad=True)
+        weight = model.item.weight
         optimizer.zero_grad()
-        torch.compile(lambda x: x.sin().sum(), backend="aot_eager", fullgraph=True)(0.5 * weight).backward()
-        flat, both_of_them = weight.view(-1), torch.cat([weight.view(-1), piece := other * 2])
-        piece.add_(1)
-        (flat.norm() + both_of_them.norm()).backward()
+        torch.compile(lambda x: x.sin().sum(), backend="aot_eager", fullgraph=True)(weight.view(-1)).backward()
+        flat = weight.view(-1)
+        checkpoint(lambda x: x.square().mean() + x[:8].sum(), flat, use_reentrant=False).backward()
+        flat.norm().backward()
         flat.data.mul_(0.5)
-        torch.save([flat, 2 * weight, weight**2], file := io.BytesIO())
+        torch.save([flat, weight**2], file := io.BytesIO())
         assert b"tbe_inductor" not in file.getvalue()
-        return [weight.grad + 0, other.grad, flat.norm().detach(), nn.Parameter(weight / 2).detach()]
+        one = torch.ones(()).as_subclass(Marked)
+        assert {type(own + one) for own in (weight, flat, weight.ravel(), weight**2)} == {Marked}
+        model.item(IDS[0].as_subclass(Marked)).sum().backward()
+        torch.testing.assert_close(torch.autograd.grad(weight.sum() * one, weight)[0].min().item(), 1.0)
+        seen = [weight.grad + 0, flat.norm().detach()]
+        weight.data = torch.ones_like(weight)
+        return [*seen, flat.norm().detach()]
 
     both(program)
 
 
-@pytest.mark.parametrize("make", [lambda w: w.view(-1), lambda w: 2 * w, lambda w: w.abs()])
+def test_a_flat_view_that_is_kept_keeps_no_copy_of_the_table():
+    model = Model()
+    loop(SPELLINGS["flat"])(model, optimizer := tbe.optimize(model, OPTIMIZERS["Adam"](model.parameters())), True)
+    flat = model.item.weight.view(-1)
+    loop(SPELLINGS["flat"])(model, optimizer, True)
+    optimizer.zero_grad()
+    assert not penalty.bases_of([model.item.weight])
+    assert torch.equal(flat, model.item.weight.detach().flatten())
+
+
+@pytest.mark.parametrize("written", ["item.weight", "head.weight"])
+@pytest.mark.parametrize("is_after_sum", [False, True])
+def test_a_compiled_penalty_is_of_the_weights_as_they_were(written, is_after_sum):
+    def program(model, optimizer, line):
+        def loss():
+            joined = torch.cat([own.view(-1) for own in model.parameters()])
+            early = joined.norm() if is_after_sum else 0
+            with torch.no_grad():
+                weight.clamp_(-0.01, 0.01)
+            return early if is_after_sum else joined.norm()
+
+        weight = model.get_parameter(written)
+        (value := (torch.compile(loss, backend="aot_eager", fullgraph=True) if line else loss)()).backward()
+        return [value.detach(), *(own.grad + 0 for own in model.parameters())]
+
+    both(program)
+
+
+@pytest.mark.parametrize("make", [lambda w: w.view(-1), lambda w: w.abs()])
 def test_the_gradient_of_a_penaltys_term_is_right_or_refused(make):
     def program(model, optimizer, line):
         loop(SPELLINGS["norm"])(model, optimizer, line)
         kept, passed_over = make(model.item.weight), make(model.item.weight)
         kept.retain_grad()
-        loss = sum((3 * own).square().sum() + own.sin().sum() for own in (kept, passed_over))
+        loss = sum(own.square().sum() + own.sin().sum() for own in (kept, passed_over))
         for ask in (lambda own: torch.autograd.grad(loss, own), torch.Tensor.retain_grad) * line:
             with pytest.raises(tbe.errors.UsageError, match=r"call retain_grad\(\) on it as soon as"):
                 ask(passed_over)
