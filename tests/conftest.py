@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+import random
 
 # Idle threads would spin on the cores that pytest's other process needs. OpenMP reads this when torch is imported.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
@@ -38,6 +39,7 @@ def _fresh_start():
     from tbe_inductor.runtime import lookups  # not above, as Inductor imports Triton
 
     torch.manual_seed(0)
+    random.seed(0)
     torch.compiler.reset()
     lookups.plan_cache.clear()  # it may hold a kernel that a test has replaced, under an address that is used again
 

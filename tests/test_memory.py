@@ -27,18 +27,18 @@ def huge_bytes():
 
 
 def linux_collapses_pages():
-    with mmap.mmap(-1, 4 << 20, flags=mmap.MAP_PRIVATE) as pages:
+    with mmap.mmap(-1, 128 << 20, flags=mmap.MAP_PRIVATE) as pages:
         pages.write(b"1" * len(pages))
         before = huge_bytes()
         with contextlib.suppress(OSError):
             pages.madvise(25)  # MADV_COLLAPSE
-        return huge_bytes() > before
+        return huge_bytes() - before > 0.9 * len(pages)
 
 
 @pytest.mark.skipif(not hasattr(mmap, "MADV_HUGEPAGE"), reason="needs Linux")
 def test_moving_a_table_onto_huge_pages_keeps_its_address_and_values():
     if not linux_collapses_pages():
-        pytest.skip("Linux does not collapse pages here, or makes them huge from the start")
+        pytest.skip("Linux has too few huge pages to collapse into, or makes them huge from the start")
     table = torch.randn(100_000, 128)  # so large that malloc maps it afresh
     before = table.data_ptr(), table.clone()
     small = huge_bytes()

@@ -105,12 +105,20 @@ def _writes(
         if name in own.tied:
             writes.append(functools.partial(_put, own.tied[name], rows.ids, rows.values))
     for name, tensor in others.items():
-        if tensor.shape != own.others[name].shape:
-            raise refusal(
-                f"its {name!r} has shape {tuple(tensor.shape)}, and the model's {tuple(own.others[name].shape)}"
-            )
-        writes.append(functools.partial(own.others[name].copy_, tensor))
+        writes += _copy(name, own.others[name], tensor)
     return writes
+
+
+def _copy(name: str, target: Tensor, tensor: Tensor) -> list[Write]:
+    if tensor.shape != target.shape:
+        raise refusal(f"its {name!r} has shape {tuple(tensor.shape)}, and the model's {tuple(target.shape)}")
+    if not torch.can_cast(tensor.dtype, target.dtype):
+        raise refusal(f"its {name!r} is {tensor.dtype}, which the model's {target.dtype} cannot hold")
+    if not any(size > 1 and not stride for size, stride in zip(target.shape, target.stride(), strict=True)):
+        return [functools.partial(target.copy_, tensor)]
+    if not target.equal(tensor.to(target)):
+        raise refusal(f"the model's {name!r} is expanded, so it cannot be written to. Make it contiguous()")
+    return []
 
 
 def _overwrite(table: Any, rows: Rows) -> Write:

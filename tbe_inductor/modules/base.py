@@ -18,6 +18,7 @@ from ..ops.owners import is_parameter
 from ..runtime import bounds
 from ..runtime import cache as caches
 from ..spec import FeatureSpec, Keying, Keys, Spec, Table, TableSpec
+from . import custody
 from .keyed_table import KeyedTable
 from .packing import pack
 from .table import EmbeddingTable, TableDict
@@ -106,8 +107,14 @@ class Lookup(nn.Module):
         is_training = torch.is_grad_enabled() and not _compat.is_exporting()
         admits = bool(self._keys_text) and self.training and not _compat.is_exporting()
         owners = tables._owners(weights, admits) if is_training else ""
-        if self._keys_text:
-            batch = self._with_rows(batch, weights, admits)
+        if not self._keys_text:
+            return self._read_rows(batch, weights, owners)
+        output = self._read_rows(self._with_rows(batch, weights, admits), weights, owners)
+        if owners and not torch.compiler.is_compiling():
+            custody.guard_backward(output, [_compat.submodules(tables)[name] for name in self._keyed_names])
+        return output
+
+    def _read_rows(self, batch: Batch, weights: Sequence[Tensor], owners: str) -> Tensor:
         if torch.compiler.is_compiling() or not _compat.is_plain_call(*batch[:3], tables=weights):
             if reference.is_wanted():
                 return reference.lookup(Spec.parse(self._spec_text), batch, weights)
@@ -124,9 +131,6 @@ class Lookup(nn.Module):
             )
         if admits and not all(map(is_parameter, weights)):
             _refuse_computed(tables, weights)
-        for table in tables._unowned():  # as in any copy
-            if table.keys is not None:
-                table.refuse_if_overwritten()
         indexes = tables._indexes(self._keyed_names)
         given = batch if scales is None else Batch(batch.indices, batch.offsets, scales.detach(), batch.batch_sizes)
         if admits and distributed.active_ddp() is not None:

@@ -1,17 +1,15 @@
 """A table that takes raw ids."""
 
+import copy
 import time
-import weakref
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _compat
-from .._compat import distributed
-from ..errors import ArgumentTypeError, CheckpointError, ConfigError, UsageError
+from ..errors import ArgumentTypeError, CheckpointError, ConfigError
 from ..keyed import mapping, saving
 from ..keyed.id_index import IdIndex, new_index
 from ..launch.id_map import Layout
@@ -20,30 +18,9 @@ from ..ops import held
 from ..ops.owners import Owner
 from ..runtime import bounds
 from ..spec import INDEX_DTYPES, Keys, Table
+from . import custody
 from .placement import PlacedTable
 from .table import EmbeddingTable
-
-
-class Follower(Protocol):
-    """Keeps something for each row, as an optimizer does."""
-
-    def before_rows_change_hands(self, table: "Keyed") -> None: ...
-
-
-# Not on the tables, whose copies and pickles have none of these.
-_followers: weakref.WeakKeyDictionary["Keyed", weakref.WeakSet[Follower]] = weakref.WeakKeyDictionary()
-_vacated: weakref.WeakKeyDictionary["Keyed", list[tuple[float, Tensor]]] = weakref.WeakKeyDictionary()
-_versions: WeakIdKeyDictionary = WeakIdKeyDictionary()  # of the indexes. Our own writes leave them alone.
-
-
-def _is_overwritten(index: Tensor) -> bool:
-    version = _versions.get(index)
-    return version is not None and version != _compat.version(index) and not distributed.is_running()  # DDP copies it
-
-
-@torch.compiler.assume_constant_result
-def _was_overwritten(index: Tensor) -> bool:
-    return _is_overwritten(index)
 
 
 class Keyed(PlacedTable):
@@ -58,24 +35,11 @@ class Keyed(PlacedTable):
     def _start(self, keys: Keys, seed: int) -> None:
         self.keys, self._first_seed, self._layout = keys, seed, Layout.of(len(self.weight), keys)
         self.register_buffer("index", new_index(self._layout, seed, self.weight.device), persistent=False)
-        self._note_index()
-
-    def _note_index(self) -> None:
-        if not self.index.is_inference():
-            _versions[self.index] = _compat.version(self.index)
-
-    def refuse_if_overwritten(self) -> None:
-        """Code that copies or averages a model's tensors by position does not know that rows change hands."""
-        is_overwritten = _was_overwritten if torch.compiler.is_dynamo_compiling() else _is_overwritten
-        if is_overwritten(_compat.own_buffers(self)["index"]):
-            raise UsageError(
-                f"The index of table {self.name!r} was overwritten, as AveragedModel does, so its rows may be those of "
-                "other ids. Copy a table with keys by load_state_dict() or a delta, and leave it out of any average."
-            )
+        custody.note_contents(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._note_index()
+        custody.note_contents(self)
 
     def ids(self) -> Tensor:
         """The ids that have a row, in ascending order."""
@@ -90,8 +54,10 @@ class Keyed(PlacedTable):
         index = self.id_index()
         rows = index.find(ids.flatten()).unique()
         index.unlink(rows := rows[rows >= 0])
-        if not self.training or not self.weight.is_floating_point():
-            _vacated.setdefault(self, []).extend([(time.monotonic(), rows)] * bool(len(rows)))
+        if len(rows):
+            custody.of(self).has_removed = True
+            if not self.training or not self.weight.is_floating_point():
+                custody.of(self).vacated.append((time.monotonic(), rows))
 
     def stats(self) -> dict[str, int]:
         """How many `rows` have an id, and how many ids were `admitted`, `evicted` and, at each sighting, `refused`."""
@@ -101,9 +67,6 @@ class Keyed(PlacedTable):
 
     def id_index(self) -> IdIndex:
         return IdIndex(self.index, self._layout)
-
-    def add_follower(self, follower: Follower) -> None:
-        _followers.setdefault(self, weakref.WeakSet()).add(follower)
 
     @torch.inference_mode()
     def exchange_rows(self, removed: Tensor, ids: Tensor, rows: Tensor, grace: float) -> None:
@@ -116,8 +79,8 @@ class Keyed(PlacedTable):
         index, ids, rows = self.id_index(), ids.to(self.device), rows.to(self.device, self.weight.dtype)
         gone = index.find(removed)
         index.unlink(gone := gone[gone >= 0])
-        now = time.monotonic()
-        recent = _vacated[self] = [own for own in [*_vacated.get(self, ()), (now, gone)] if own[0] + grace > now]
+        now, notes = time.monotonic(), custody.of(self)
+        recent = notes.vacated = [own for own in [*notes.vacated, (now, gone)] if own[0] + grace > now]
         places = index.find(ids)
         is_new = places < 0
         count, vacant, top = int(is_new.sum()), index.vacant(), index.header.top
@@ -135,18 +98,17 @@ class Keyed(PlacedTable):
         return saving.checked(self.name, self.weight, state, prefix)
 
     def _tell_followers(self) -> None:
-        for follower in list(_followers.get(self, ())):
-            follower.before_rows_change_hands(self)
+        custody.of(self).hand_over(self)
 
     def _apply(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        index = self.index
+        index, dtype = self.index, self.weight.dtype
         super()._apply(convert, recurse)
         if index.is_meta and not self.index.is_meta:
             self.index = new_index(self._layout, self._first_seed, self.index.device)
         elif self.index is not index:  # `to_empty()` leaves garbage, and `type()` converts integers too
             self.index = index.to(self.index.device)
-        if self.index is not index:
-            self._note_index()
+        if self.index is not index or self.weight.dtype != dtype:
+            custody.note_contents(self)
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -155,8 +117,6 @@ class Keyed(PlacedTable):
         elif type(self.index) is not Tensor:  # a tracer's, which has no values
             entries = {"weight": self.weight.detach()}
         else:
-            if not keep_vars:  # by which a load asks for the keys
-                self.refuse_if_overwritten()
             bounds.synchronise([self.weight])
             mapping.warn_if_full([self.name], [self.index])
             entries = saving.saved(self.id_index(), None if keep_vars else self.weight)
@@ -178,7 +138,7 @@ class Keyed(PlacedTable):
             self.weight = nn.Parameter(weight, self.weight.requires_grad) if is_float else weight
             self._start(self.keys, self._first_seed)
         self._tell_followers()
-        self._note_index()
+        custody.note_contents(self)
         return saving.restore(self.id_index(), self.weight, stored)
 
 
@@ -217,7 +177,21 @@ class KeyedTable(Keyed, EmbeddingTable):
 
     def attach(self, owner: Owner | None, optimizer: Any = None) -> None:
         super().attach(owner, optimizer)
+        custody.of(self).origin = None
+        custody.note_contents(self)
         self.clear_vacant()
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
+        """An average of weights asks for `parameters()` before each update, and nothing else tells of one."""
+        if not torch.compiler.is_compiling() and not self.owner.text:
+            custody.refuse_if_averaged(self)
+        return super().named_modules(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "KeyedTable":
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        custody.note_copy(twin, self)
+        return twin
 
     def _tell_followers(self) -> None:
         super()._tell_followers()
@@ -232,3 +206,17 @@ class KeyedTable(Keyed, EmbeddingTable):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, keys={self.keys}"
+
+
+def check_before_loading(model: nn.Module) -> None:
+    """Has a state dict that one of the model's keyed tables refuses change nothing. Torch loads module by module."""
+    if "_tbe_checks_loads" not in vars(model) and any(isinstance(own, Keyed) for own in model.modules()):
+        vars(model)["_tbe_checks_loads"] = True
+        model.register_load_state_dict_pre_hook(_check_all_stored)
+
+
+def _check_all_stored(model: nn.Module, state: Mapping[str, Any], prefix: str, *_: object) -> None:
+    """Pickles name this function. It passes over what it does not find, as a module may yet rename that."""
+    for path, table in model.named_modules():
+        if isinstance(table, Keyed) and f"{prefix}{path}.ids" in state:
+            table.check_stored(state, f"{prefix}{path}.")

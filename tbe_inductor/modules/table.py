@@ -1,7 +1,7 @@
 """A lookup module's tables."""
 
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -98,9 +98,6 @@ class NamedTables(nn.ModuleDict):
         # Item assignment would refuse a table called "items", "values" or "type", as ModuleDict has such methods.
         _compat.submodules(self).update(tables or {})
 
-    def _unowned(self) -> Iterable[Any]:
-        return _compat.submodules(self).values()
-
     def _indexes(self, names: Sequence[str]) -> list[Tensor]:
         """Of the tables that have keys."""
         tables = _compat.submodules(self)
@@ -126,10 +123,6 @@ class TableDict(NamedTables):
             except KeyError:  # a parametrisation computes a weight
                 pass
         return [table.current_weight() for table in tables.values()]
-
-    def _unowned(self) -> Iterable[Any]:
-        """Dynamo traces this."""
-        return [table for table in _compat.submodules(self).values() if not table.owner.text]
 
     def _row_maps(self) -> list[Tensor]:
         return []

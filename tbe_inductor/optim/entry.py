@@ -11,6 +11,7 @@ from .. import _compat, callers
 from ..errors import ArgumentTypeError, ConfigError, SlowPathWarning
 from ..memory import gather_pages
 from ..modules import watched
+from ..modules.keyed_table import check_before_loading
 from ..modules.stock import StockTable, unsupported
 from ..ops import held, owners
 from ..runtime.loader import unsupported_device
@@ -70,6 +71,7 @@ def optimize(
         tables.forget()
         for rule in rules:
             companions.follow(tables, rule)
+    check_before_loading(model)
     stepping.teach_dynamo()
     optimized.watch_optimizers()
     exchange.watch_ddp(model)

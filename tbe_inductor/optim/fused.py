@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from .. import _compat, stored
 from .._compat import distributed, engine
 from ..errors import ArgumentTypeError, ConfigError, UsageError
+from ..modules.keyed_table import check_before_loading
 from ..rules import State
 from ..runtime import bounds, cache
 from ..spec import check_choice
@@ -123,6 +124,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         all_tied, new = by_weight(tables), []
         if not all_tied:
             raise ConfigError(f"{type(self).__name__} found no table to train, of a tbe module or a stock one.")
+        for module in as_list(param_group["params"]):
+            check_before_loading(module)
         for tied in all_tied:
             check_tables(tied)
             new.append((Member.of(tied[0].name, len(self.param_groups), tied[0].weight, tied), tied))

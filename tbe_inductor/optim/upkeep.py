@@ -14,6 +14,7 @@ from .. import _compat
 from .._compat.engine import traces_backward
 from ..errors import UsageError
 from ..launch.id_map import Kept, UpkeepPlan
+from ..modules import custody
 from ..modules.keyed_table import Keyed
 from ..ops import held, owners
 from ..runtime.commit import Commit
@@ -38,7 +39,7 @@ class Upkeep:
         pairs = enumerate(self.engine.parameters())
         found = [(n, t) for n, w in pairs if (t := by_id.table_of(w)) and owners.of(w).is_rule == self.is_rule]  # type: ignore[union-attr]
         for _, table in found:
-            table.add_follower(self)
+            custody.of(table).followers.add(self)
         return found
 
     def refresh(self) -> None:
@@ -127,6 +128,8 @@ class Upkeep:
             self._plans[due] = Prepared(None, tensors), self._plan(due, weights, states)
         for plan in self._plans[due][1]:
             plan.run()
+        for table in filter(None, map(by_id.table_of, weights)):
+            custody.of(table).count_step()
         for number in written:  # by the program, or before the first step
             state = entries_of(all_state.get(parameters[number], {}))
             by_id.table_of(parameters[number]).clear_vacant(self._by_row(state))  # type: ignore[union-attr]

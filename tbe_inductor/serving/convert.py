@@ -14,7 +14,7 @@ from .. import _compat
 from ..errors import ArgumentTypeError, ConfigError, ShapeError
 from ..modules import EmbeddingBags, Embeddings
 from ..modules.base import Lookup, check
-from ..modules.keyed_table import Keyed
+from ..modules.keyed_table import Keyed, check_before_loading
 from ..modules.stock import Stock
 from ..ops import decoding
 from ..spec import FLOAT_DTYPES, FORMATS, Keying, Spec, check_choice
@@ -85,7 +85,9 @@ def quantize(
         if id(source.weight) in masks:
             _check_mask(source, masks[id(source.weight)])
 
-    return _copy_over(module, sources, _convert_all(sources, dtypes, masks), output_dtype, bounds_check)
+    served = _copy_over(module, sources, _convert_all(sources, dtypes, masks), output_dtype, bounds_check)
+    check_before_loading(served)
+    return served
 
 
 def _convert_all(sources: list[Source], dtypes: Mapping[int, str], masks: Mapping[int, Tensor]) -> list[QuantizedTable]:

@@ -117,7 +117,7 @@ class IndexHeader(NamedTuple):
     """Starts the int64 tensor that takes a keyed table's ids to its rows. `launch.id_map.Layout` says what follows."""
 
     seed: int
-    epoch: int  # odd while a C++ kernel writes, so that another thread's waits or starts again
+    epoch: int  # negative while a C++ kernel writes, so that another thread's waits or starts again
     slots: int  # in use, of those that there is room for
     live: int  # rows that have an id
     top: int  # no row from here on has had one
@@ -134,6 +134,7 @@ class IndexHeader(NamedTuple):
     filled: int  # cells of the sketch that are not 0
     digest: int  # of which id was given which row, for replicas to compare
     warned: int  # whether being full has had its one warning
+    has_seen: int  # whether a lookup has noted its ids since the last step. One in eval mode does not.
 
 
 HEADER_WORDS, FINGERPRINTS = 32, 96

@@ -1,5 +1,7 @@
 """State dicts of keyed tables and of their optimizers."""
 
+import copy
+import pickle
 import random
 from pathlib import Path
 
@@ -158,3 +160,22 @@ def test_torchs_distributed_helpers_take_the_state_dict(keys, is_quantised):
     set_model_state_dict(target, get_model_state_dict(source))
     assert source(ids).all()
     assert_same_bits(target(ids), source(ids))
+
+
+@pytest.mark.parametrize("way", ["tbe.optimize", "tbe.optim", "tbe.quantize"])
+def test_a_model_is_left_as_it_is_by_a_checkpoint_that_its_last_table_refuses(way):
+    def make(rows):
+        return torch.nn.ModuleList([torch.nn.Linear(2, 2), embeddings(), embeddings(rows)])
+
+    large, model = make(32), make(4)
+    with torch.no_grad():
+        large[1](torch.arange(3)), large[2](torch.arange(5))
+    if way == "tbe.quantize":
+        large, model = tbe.quantize(large, "int8"), tbe.quantize(model, "int8")
+    else:
+        (tbe.optimize if way == "tbe.optimize" else tbe.optim.SGD)(model)
+    for own in (model, pickle.loads(pickle.dumps(model))):
+        before = copy.deepcopy(own.state_dict())
+        with pytest.raises(errors.CheckpointError, match="room for 4 ids"):
+            own.load_state_dict(large.state_dict())
+        torch.testing.assert_close(own.state_dict(), before, rtol=0, atol=0)

@@ -151,6 +151,21 @@ def test_a_delta_that_the_target_cannot_hold_changes_nothing():
     assert not len(served.tables["user"].ids())
 
 
+def test_a_buffer_that_cannot_take_its_values_is_refused_before_any_write():
+    model, served = (nn.Sequential(embeddings()) for _ in range(2))
+    for own in (model, served.eval()):
+        own.register_buffer("expanded", torch.ones(1, 2).expand(3, 2))
+    stream = tbe.DeltaStream(model)
+    assert tbe.apply_delta(served, stream.next())
+    model(torch.tensor([5]))
+    model.expanded = torch.zeros(3, 2)
+    for buffer, flaw in ((served.expanded, "is expanded"), (torch.ones(3, 2).long(), "int64 cannot hold")):
+        served.expanded = buffer
+        with pytest.raises(errors.CheckpointError, match=flaw):
+            tbe.apply_delta(served, stream.next(full=True))
+    assert not len(served[0].tables["user"].ids())
+
+
 def replacing(rows, rounds):
     """Deltas that each replace all ids of a full table. An id's row is filled with the id."""
     module = embeddings(rows)
@@ -162,13 +177,15 @@ def replacing(rows, rounds):
         yield stream.next()
 
 
+def wait_by(monkeypatch, sleep):
+    monkeypatch.setattr(keyed_table, "time", SimpleNamespace(monotonic=time.monotonic, sleep=sleep))
+
+
 def test_a_row_waits_for_the_lookups_that_may_still_read_it(monkeypatch):
     first, second = replacing(4, 2)
     served, during = embeddings(4).eval(), []
     tbe.apply_delta(served, first)
-    monkeypatch.setattr(
-        time, "sleep", lambda seconds: during.append((seconds, served.tables["user"].weight[:, 0].tolist()))
-    )
+    wait_by(monkeypatch, lambda seconds: during.append((seconds, served.tables["user"].weight[:, 0].tolist())))
     tbe.apply_delta(served, second, grace=3600)
     assert during == [(pytest.approx(3600, rel=0.1), [1, 2, 3, 4])]
     roomy = embeddings(8).eval()
@@ -199,7 +216,7 @@ def test_a_lookup_on_another_thread_gives_no_id_anothers_row(monkeypatch, reques
         requests.put(asked := Future())
         return asked.result(timeout=300)
 
-    monkeypatch.setattr(keyed_table, "time", SimpleNamespace(monotonic=time.monotonic, sleep=next_lookup))
+    wait_by(monkeypatch, next_lookup)
     with ThreadPoolExecutor(1) as pool:
         server = pool.submit(serve)
         try:

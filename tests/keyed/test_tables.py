@@ -7,6 +7,7 @@ import os
 import sys
 import warnings
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tbe_inductor as tbe
 from tbe_inductor import errors
+from tbe_inductor.modules import custody
 
 from ..rig import assert_same_bits, slow
 from . import oracle
@@ -378,17 +380,88 @@ def test_weight_decay_reaches_a_row_that_has_had_no_gradient(device):
     torch.testing.assert_close(read(rig.module, [2]), rig.oracle.look_up([2]).detach(), rtol=1e-5, atol=0)
 
 
-@pytest.mark.parametrize("use_buffers", [False, True])
-def test_an_average_by_position_is_refused(use_buffers):
+def average_parameters_by_hand(average, module):
+    for ours, theirs in zip(average.parameters(), module.parameters(), strict=True):
+        ours.data.lerp_(theirs.data, 0.5)
+
+
+@pytest.mark.parametrize("is_distributed", [False, True])
+@pytest.mark.parametrize("way", ["parameters", "buffers too", "by hand"])
+def test_an_average_by_position_is_refused(way, is_distributed, monkeypatch):
+    monkeypatch.setattr(custody, "distributed", SimpleNamespace(is_running=lambda: is_distributed))
+    module = embeddings()
+    average = torch.optim.swa_utils.AveragedModel(module, use_buffers=way == "buffers too").eval()
+    update = average_parameters_by_hand if way == "by hand" else type(average).update_parameters
+    with torch.no_grad():
+        module(torch.tensor([7, 9]))
+    with pytest.raises(errors.UsageError, match="'user' has keys, and has been written to by position"):
+        update(average, module), update(average, module)
+
+
+def test_a_copy_may_be_initialised_converted_and_loaded():
     module, ids = embeddings(), torch.tensor([7, 9])
-    average = torch.optim.swa_utils.AveragedModel(module, use_buffers=use_buffers).eval()
-    module(ids)
-    average.update_parameters(module)
-    for use in (average, torch.compile(average, backend="eager"), lambda _: average.state_dict()):
-        with pytest.raises(errors.UsageError, match="index of table 'user' was overwritten"):
-            use(ids)
-    average.module.load_state_dict(module.state_dict())
-    assert_same_bits(average(ids), module(ids))
+    twin = copy.deepcopy(module)
+    nn.init.normal_(*twin.parameters())
+    assert len(list(twin.parameters())) == 1
+    twin = copy.deepcopy(module)
+    with torch.no_grad():
+        module(ids), twin(ids + 1)
+    twin.half().float().load_state_dict(module.state_dict())
+    assert len(list(twin.parameters())) == 1
+    assert_same_bits(read(twin, ids), read(module, ids))
+
+
+def test_an_index_that_is_written_over_does_not_hang_a_lookup():
+    module = embeddings()
+    for epoch in (1, 2, 3):
+        module.tables["user"].id_index().set(epoch=epoch)
+        with torch.no_grad():
+            assert module(torch.tensor([epoch])).all()
+
+
+@pytest.mark.parametrize("optimizer", ["ours", "sgd"])
+@pytest.mark.parametrize("between", ["a step", "two steps", "a load", "a removal"])
+def test_a_backward_is_refused_once_its_rows_may_have_changed_hands(optimizer, between):
+    rig, grad = Rig(optimizer=optimizer, ttl=1), torch.zeros(1, DIM)
+    late, before = rig.module(torch.tensor([1])).sum(), read(rig.module, [1])
+    if between == "a load":
+        rig.module.load_state_dict(rig.module.state_dict())
+    elif between == "a removal":
+        rig.table.remove(torch.tensor([1]))
+    for _ in range(1 + (between == "two steps")):
+        rig.run(torch.tensor([2]), grad)
+    rig.optimizer.zero_grad()
+    if between == "a step":
+        late.backward()
+        assert torch.equal(rig.table.weight.grad.sum(1).nonzero(), (rig.table.weight == before).all(1).nonzero())
+    else:
+        with pytest.raises(errors.UsageError, match="this backward is of a lookup whose rows may now be other ids'"):
+            late.backward()
+        assert rig.table.weight.grad is None
+
+
+def test_ids_that_are_trained_in_eval_mode_do_not_grow_old(device):
+    rig = Rig(device, ttl=2)
+    rig.step([1, 2])
+    rig.module.eval()
+    for _ in range(3):
+        rig.run(torch.tensor([1, 2], device=device), 1)
+    assert rig.table.ids().tolist() == [1, 2]
+    rig.module.train()
+    for _ in range(2):
+        rig.run(torch.tensor([1], device=device), 1)
+    assert rig.table.ids().tolist() == [1]
+
+
+def test_a_table_that_its_optimizer_lacks_is_named():
+    model = nn.Sequential(nn.Embedding(9, DIM), nn.Embedding(9, DIM))
+    optimizer, model[0] = torch.optim.SGD(model.parameters()), embeddings()
+    tbe.optimize(model, optimizer)
+    for _ in range(24):
+        model[0](torch.tensor([1])).sum().backward()
+        optimizer.step()
+    with pytest.warns(UserWarning, match="'user' has had 25 backward passes, and no optimizer has stepped it"):
+        model[0](torch.tensor([1])).sum().backward()
 
 
 def test_a_gradient_that_has_been_stepped_is_refused():

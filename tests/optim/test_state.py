@@ -4,6 +4,7 @@ import copy
 import signal
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -92,12 +93,12 @@ def test_a_thread_that_reads_the_state(line):
             optimizer.state[table.weight]["exp_avg_sq"].sum()
 
     sys.setswitchinterval(1e-5)
-    (reader := threading.Thread(target=read)).start()
+    reader = ThreadPoolExecutor(1).submit(read)
     try:
         for turn in range(6):
             train(table, optimizer, [turn])
     finally:
-        is_done.set(), reader.join(), sys.setswitchinterval(interval)
+        is_done.set(), sys.setswitchinterval(interval), reader.result()
     return table.weight, optimizer.state_dict()["state"]
 
 
