@@ -17,7 +17,7 @@ from ..errors import UsageError
 from ..ops import owners, penalty, powers
 from ..ops.powers import Power
 
-_READ_NO_VALUE = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.nelement, Tensor.__len__, torch.numel}
+_READ_NO_VALUE = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.nelement, Tensor.__len__}
 _READ_NO_VALUE |= {getattr(Tensor, own).__get__ for own in ("shape", "ndim", "dtype", "device", "requires_grad")}
 _GIVE_UNWATCHED_ALIASES = {Tensor.detach, torch.detach, Tensor.data.__get__}  # type: ignore[attr-defined]
 
@@ -32,7 +32,8 @@ class Term(Tensor):
         if others := other_subclasses(types):
             return leave_to(others, function, args, kwargs or {})
         with _compat.without_subclasses():
-            if function in _READ_NO_VALUE or (cls is Flat and torch.compiler.is_compiling()):
+            is_about_layout = function in _READ_NO_VALUE and args[0].maker.made is None
+            if is_about_layout or (cls is Flat and torch.compiler.is_compiling()):
                 return function(*args, **kwargs or {})
             return call(function, args, kwargs or {})
 

@@ -114,7 +114,7 @@ def _flat(base: Power) -> Power | None:
 
 def _reshaped(base: Power, shape: Any) -> Power | None:
     sizes = shape if isinstance(shape, list | tuple) else [shape]
-    return _flat(base) if len(sizes) == 1 and _is_among(sizes[0], -1) else None
+    return _flat(base) if len(sizes) == 1 and _is_among(sizes[0], -1, math.prod(base.shape)) else None
 
 
 def _sum(base: Power, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Power | None:

@@ -33,7 +33,7 @@ SPELLINGS = {
     "indexed": lambda w: w[IDS.to(w.device)].sin().sum() + w[IDS[0].to(w.device), :].sum(),
     "selected": lambda w: torch.index_select(w, 0, IDS[0].to(w.device)).square().sum(),
     "functional": lambda w: (F.embedding(IDS[0].to(w.device), w) * F.embedding_bag(IDS[:1].to(w.device), w)).sum(),
-    "flat": lambda w: w.view(-1).norm(1) / 10 + torch.linalg.norm(w.flatten(), 2) + w.reshape(-1).pow(2).mean(),
+    "flat": lambda w: w.view(-1).norm(1) / 10 + torch.linalg.norm(w.flatten(), 2) + w.reshape(120).pow(2).mean(),
     "some columns": lambda w: w[IDS.to(w.device), 1:3].view(-1).sin().sum(),
     "counted": lambda w: (squares := w**2).sum() / squares.numel(),
 }
