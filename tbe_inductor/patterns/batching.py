@@ -64,7 +64,7 @@ def _rewrite(graph: fx.Graph, name_of: Callable[[fx.Node], str], report: Report,
     effects, original = Effects(graph), set(graph.nodes)
     input_sizes = Sizes(graph).including(graph.find_nodes(op="placeholder"))
     features = _grow(features, effects, input_sizes)
-    reduced = [feature for feature in features if not all_lookups and reductions.is_only_reduced(feature, effects)]
+    reduced = [feature for feature in features if not all_lookups and reductions.is_for_inductor(feature, effects)]
     features = [feature for feature in features if feature not in reduced]
     for batch in schedule.batches(features, effects):
         sizes = input_sizes.including(node for feature in batch for node in feature.inputs)

@@ -1,10 +1,11 @@
-"""Leaves rows that are looked up only to be reduced to Inductor, which fuses such a gather and never stores them.
+"""Leaves a gather to Inductor where that fuses it with all the work on its rows, and never stores them.
 
 Its own bounds check would abort the process, from inside an OpenMP region. So it gets clamped ids, and ours raises.
 """
 
 import functools
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import fx
@@ -16,14 +17,14 @@ from . import nodes
 from .effects import Effects
 from .features import Feature
 
-REASON = "its rows are only reduced, and Inductor fuses that with their gather"
+REASON = "its rows are only reduced or combined, and Inductor fuses that with their gather"
 
 _REDUCTIONS = ("sum", "mean", "norm", "linalg_norm", "linalg_vector_norm", "cosine_similarity", "pairwise_distance")
 _POINTWISE = ("add", "sub", "mul", "div", "neg", "abs", "pow", "square", "expand", "expand_as", *nodes.CASTS)
 aten = torch.ops.aten
 
 
-def is_only_reduced(feature: Feature, effects: Effects) -> bool:
+def is_for_inductor(feature: Feature, effects: Effects) -> bool:
     """Never if a gradient comes back, as a backward needs the rows. An exported program is taken to be for serving."""
     node, length = feature.chain[0], math.prod(feature.shape[dim] for dim in feature.pooled_dims)
     is_exported = "example_value" not in node.meta
@@ -31,14 +32,30 @@ def is_only_reduced(feature: Feature, effects: Effects) -> bool:
         return False
     if backend_for(nodes.example(node).device) != "cpp" or effects.writers([feature.ids, node]):
         return False
-    reached = [node]
+    is_sequence = not nodes.same(math.prod(feature.shape[1:]), 1)
+    return _is_only_reduced(node) or (is_sequence and _is_only_combined(node))
+
+
+def _is_only_reduced(rows: fx.Node) -> bool:
+    return _readers_beyond(rows, _POINTWISE) <= {*_REDUCTIONS}
+
+
+def _is_only_combined(rows: fx.Node) -> bool:
+    """As attention does with a history. With one row a sample, batching the tables gains more than storing costs."""
+    readers = _readers_beyond(rows, ()) - {"cat"}
+    return bool(readers) and readers <= {*_POINTWISE, *_REDUCTIONS}
+
+
+def _readers_beyond(rows: fx.Node, passed: Sequence[str]) -> set[str]:
+    """The operations that the rows reach, through reshapes and through those that are `passed`."""
+    reached, found = [rows], set()
     for source in reached:  # which grows
         for user in nodes.readers(source):
-            if nodes.name(user) in _POINTWISE or nodes.is_reshape(user, source):
+            if nodes.name(user) in passed or nodes.is_reshape(user, source):
                 reached += [user] * (user not in reached)
-            elif nodes.name(user) not in _REDUCTIONS:
-                return False
-    return True
+            else:
+                found.add(nodes.name(user))
+    return found
 
 
 def leave_to_inductor(graph: fx.Graph, features: list[Feature]) -> None:

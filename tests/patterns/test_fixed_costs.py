@@ -205,3 +205,21 @@ def test_a_package_leaves_them_to_inductor_too_and_checks_their_ids_and_tables(t
     package.load_constants({"item.weight": torch.ones(2, 4)}, check_full_update=False, user_managed=True)
     with pytest.raises(RuntimeError, match=r"Table 'item' has shape \(2, 4\), but must have shape \(7, 4\)"):
         package(*draw(5))
+
+
+@torch.no_grad()
+def test_so_is_a_sequence_that_is_only_combined_with_other_tensors():
+    class Attention(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.query, self.past, self.stored, self.joined = (nn.Embedding(9, 4) for _ in range(4))
+            self.top = nn.Linear(4, 1)
+
+        def forward(self, item, history):
+            query, past, stored = self.query(item)[:, None], self.past(history), self.stored(history)
+            return self.top(torch.cat([past, query * past, stored * 2, self.joined(history)], 1)), self.top(stored)
+
+    model, batch = Attention(), (torch.randint(9, (6,)), torch.randint(9, (6, 3)))
+    assert list(tbe.explain(model, *batch).skipped) == ["past"]
+    compiled = torch.compile(model, backend=Rewritten(), fullgraph=True, dynamic=True)
+    torch.testing.assert_close(compiled(*batch), model(*batch))
