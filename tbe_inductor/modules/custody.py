@@ -12,10 +12,9 @@ from torch import Tensor
 from .. import _compat, callers
 from .._compat import distributed
 from ..errors import UsageError
-from ..ops.owners import FUSE_IT
+from ..ops.owners import FUSE_IT, PASSES_BEFORE_REMINDER
 
 _TOO_LATE = 2  # turns. The first step after a lookup evicts none of its ids.
-_PATIENCE = 25  # backward passes, of which a loop may accumulate a few before its first step
 _SAMPLE = 256  # rows
 
 
@@ -30,6 +29,7 @@ class _Origin(NamedTuple):
 
     table: weakref.ref[Any]
     digest: int  # of the ids that both had then
+    sample: Tensor  # the copy's first rows, as we left them
 
 
 @dataclasses.dataclass(eq=False)
@@ -42,7 +42,6 @@ class Custody:
     has_removed: bool = False  # since the last step, which hands such rows on at once
     unfollowed_passes: int = 0
     origin: _Origin | None = None
-    sample: Tensor | None = None  # a copy's first rows, as we left them
     version: tuple[int, int] = 0, 0  # which index it has, and that one's version. Our own writes leave it alone.
 
     def count_step(self) -> None:
@@ -76,42 +75,53 @@ def _check_backward(tables: Sequence[tuple[str, Custody, int]], _: object) -> No
                 f"Table {name!r} has keys, and this backward is of a lookup whose rows may now be other ids': steps, a "
                 "load or a removal have come between. Look the ids up again."
             )
-        custody.unfollowed_passes += not custody.followers
-        if custody.unfollowed_passes == _PATIENCE and not custody.followers:
+        if custody.followers:
+            continue
+        custody.unfollowed_passes += 1
+        if custody.unfollowed_passes == PASSES_BEFORE_REMINDER:
             callers.warn(
-                f"Table {name!r} has had {_PATIENCE} backward passes, and no optimizer has stepped it. Unless the loop "
-                f"is still accumulating, make the optimizer after putting the table in the model. {FUSE_IT}"
+                f"Table {name!r} has had {PASSES_BEFORE_REMINDER} backward passes, and no optimizer has stepped it. "
+                "Unless the loop is still accumulating, make the optimizer after putting the table in the model. "
+                + FUSE_IT
             )
 
 
 def note_contents(table: Any) -> None:
     """After we have made, moved or loaded its tensors."""
     custody = of(table)
-    custody.version, custody.sample = _version(table), None if custody.origin is None else _sample(table).clone()
+    custody.version = _version(table)
+    if custody.origin is not None:
+        custody.origin = custody.origin._replace(sample=_sample(table).clone())
 
 
 def note_copy(table: Any, original: Any) -> None:
     if _has_values(table):
-        of(table).origin = _Origin(weakref.ref(original), _digest(original))
-        note_contents(table)
+        of(table).origin = _Origin(weakref.ref(original), _digest(original), _sample(table).clone())
 
 
 def refuse_if_averaged(table: Any) -> None:
     """For a table that no optimizer trains. DDP writes to an index too, but what it writes changes no row."""
     custody = of(table)
-    index, version = _version(table)
+    origin, (index, version) = custody.origin, _version(table)
     has_new_index = index == custody.version[0] and version != custody.version[1]
-    if custody.origin is None or custody.sample is None or not _has_values(table):
+    if origin is None or not _has_values(table):
         is_averaged = has_new_index and not distributed.is_running()
-    elif is_averaged := not _sample(table).equal(custody.sample):
-        original, then = custody.origin.table(), custody.origin.digest
-        now = _digest(original) if original is not None and _has_values(original) else then
-        is_averaged = has_new_index or (now != then and _digest(table) in (then, now))
+    else:
+        is_averaged = not _sample(table).equal(origin.sample) and (has_new_index or _follows_original(table, origin))
     if is_averaged:
         raise UsageError(
             f"Table {table.name!r} has keys, and has been written to by position, as an average of weights does. Its "
             "rows may be those of other ids. Leave it out of the average, and copy it by load_state_dict() or a delta."
         )
+
+
+def _follows_original(table: Any, origin: _Origin) -> bool:
+    """Whether the original's ids have changed since the copy, while the copy has admitted none of its own."""
+    original = origin.table()
+    if original is None or not _has_values(original):
+        return False
+    now = _digest(original)
+    return now != origin.digest and _digest(table) in (origin.digest, now)
 
 
 def _has_values(table: Any) -> bool:

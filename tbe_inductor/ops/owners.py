@@ -25,6 +25,7 @@ FUSE_IT = (
     "construct a tbe.optim optimizer."
 )
 
+PASSES_BEFORE_REMINDER = 25  # backward passes, of which a loop may accumulate a few before its first step
 WATCHED = "WatchedParameter"  # a class of a later layer
 FEW_ELEMENTS = 1 << 17
 _fuse_small = environment_reader("TBE_FUSE_SMALL")

@@ -10,11 +10,10 @@ from torch import Tensor
 
 from .. import callers
 from .._compat import engine
+from ..ops.owners import PASSES_BEFORE_REMINDER
 from ..runtime.commit import Commit, without_grad
 from ..runtime.end_of_pass import defer
 from . import traced
-
-_PATIENCE = 25  # backward passes, of which a loop may accumulate a few before its first step
 
 
 class _Tables(Protocol):
@@ -72,10 +71,10 @@ class Reminder:
         if torch.compiler.is_compiling():
             return
         self.passes[id(weight)] += 1
-        if self.passes[id(weight)] == _PATIENCE and self.name:
+        if self.passes[id(weight)] == PASSES_BEFORE_REMINDER and self.name:
             message = (
-                f"tbe.optim.{self.name} has had {_PATIENCE} backward passes and no step(), so its tables have not "
-                "changed. Unless the loop is still accumulating, call its step(), or construct it with "
+                f"tbe.optim.{self.name} has had {PASSES_BEFORE_REMINDER} backward passes and no step(), so its tables "
+                "have not changed. Unless the loop is still accumulating, call its step(), or construct it with "
                 "in_backward=True to update in each backward."
             )
             self.name = ""
